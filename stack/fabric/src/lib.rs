@@ -1,0 +1,15 @@
+//! The reliable-connection queue pair as a trait, and the fabrics that provide one.
+//!
+//! A fabric offers what an RDMA adapter offers and knows nothing of SDP: connect with private
+//! data, ordered Sends into posted receive buffers, RDMA Read and Write under a key, completions,
+//! arm-and-sleep, disconnect.
+
+mod fault;
+mod handshake;
+mod memory;
+mod queue_pair;
+
+pub use fault::{Fault, PostError};
+pub use handshake::{Established, Handshake, Listener, QueueConfig, Step};
+pub use memory::{Access, Block, Region, Remote};
+pub use queue_pair::{Arrival, Costs, HEAD_LEN, Head, Kind, Properties, QueuePair, Ticket, Work};

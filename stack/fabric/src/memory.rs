@@ -1,0 +1,79 @@
+//! Registered memory, and the names by which a peer reaches it.
+
+use std::any::Any;
+use std::ptr::NonNull;
+
+/// What a registration allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The source of a gathered Send or of an RDMA Write.
+    LocalRead,
+    /// The sink of an RDMA Read.
+    LocalWrite,
+    /// The peer may read it.
+    RemoteRead,
+    /// The peer may write it.
+    RemoteWrite,
+}
+
+/// A place in the peer's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// The R_Key.
+    pub key: u32,
+    /// The address under that key.
+    pub address: u64,
+}
+
+/// A live registration, valid on the queue pair that made it.
+#[derive(Debug)]
+#[must_use = "the memory stays reachable until the region is deregistered"]
+pub struct Region {
+    /// The fabric's own name for it.
+    pub(crate) id: usize,
+    pub(crate) start: NonNull<u8>,
+    pub(crate) len: usize,
+    pub(crate) remote: Remote,
+}
+
+// SAFETY: a region only names memory; whoever registered it keeps that memory alive.
+unsafe impl Send for Region {}
+
+impl Region {
+    /// What to tell the peer, for a region with remote access.
+    pub fn remote(&self) -> Remote {
+        self.remote
+    }
+}
+
+/// Zeroed memory that a fabric allocated and registered once. It may outlive its queue pair.
+///
+/// On `shm` the peer can write it at any time, so it is never lent as a slice.
+#[derive(Debug)]
+pub struct Block {
+    start: NonNull<u8>,
+    len: usize,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+// SAFETY: the block gives out only a raw pointer, and its owner is `Send` and `Sync`.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    /// # Safety
+    /// The `len` bytes at `start` stay valid, and are no other block's, until `owner` is dropped.
+    pub(crate) unsafe fn new(
+        start: NonNull<u8>,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self { start, len, _owner: Box::new(owner) }
+    }
+
+    /// The block's bytes.
+    pub fn memory(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.start, self.len)
+    }
+}

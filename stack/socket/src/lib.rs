@@ -1,0 +1,1 @@
+//! Sockets Direct Protocol streams.
