@@ -8,6 +8,7 @@ mod fault;
 mod handshake;
 mod memory;
 mod queue_pair;
+pub mod sim;
 
 pub use fault::{Fault, PostError};
 pub use handshake::{Established, Handshake, Listener, QueueConfig, Step};

@@ -1,0 +1,275 @@
+//! The queue pair that a world hands out.
+
+use std::io;
+use std::ptr::NonNull;
+
+use super::World;
+use super::adapter::Request;
+use super::network::Network;
+use crate::{
+    Access, Arrival, Block, Costs, Fault, HEAD_LEN, Head, Kind, PostError, Properties, QueuePair,
+    Region, Ticket, Work,
+};
+
+pub(super) struct End {
+    pub world: World,
+    pub index: usize,
+}
+
+impl End {
+    fn is_full(&self, network: &Network) -> bool {
+        let adapter = &network.adapters[self.index];
+        adapter.awaits_first_send
+            || adapter.unfinished.len() >= network.model.send_queue_depth.max(1)
+    }
+
+    fn is_busy(&self, network: &mut Network) -> bool {
+        self.is_full(network) || network.is_spuriously_busy(self.index)
+    }
+
+    fn has_stopped(&self, network: &Network) -> bool {
+        network.adapters[self.index].fault.is_some()
+    }
+
+    fn free_bytes(&self, network: &Network) -> usize {
+        let limit = network.model.send_queue_bytes.max(HEAD_LEN + 1);
+        limit.saturating_sub(network.adapters[self.index].copied_bytes)
+    }
+
+    fn copy_in(&self, network: &mut Network, head: &[u8], body: &[u8]) -> Vec<u8> {
+        assert!(head.len() <= HEAD_LEN, "sim: a header of {} bytes", head.len());
+        network.charge(self.index, network.model.copy_time(head.len() + body.len()));
+        let mut bytes = network.empty_buffer();
+        bytes.extend_from_slice(head);
+        bytes.extend_from_slice(body);
+        bytes
+    }
+
+    fn enqueue(&self, network: &mut Network, request: Request) -> Ticket {
+        network.charge(self.index, network.model.message_cost);
+        network.adapters[self.index].post(request)
+    }
+
+    fn pin(&self, network: &mut Network, len: usize) -> io::Result<()> {
+        if network.happens(network.model.registration_failure) {
+            return Err(io::Error::new(
+                io::ErrorKind::OutOfMemory,
+                "the simulator refused to pin memory",
+            ));
+        }
+        network.charge(self.index, network.model.register_time(len));
+        network.adapters[self.index].costs.registrations += 1;
+        Ok(())
+    }
+
+    fn assert_own(&self, region: &Region) {
+        assert_eq!(region.id, self.index, "sim: a region of another queue pair");
+    }
+}
+
+impl QueuePair for End {
+    fn properties(&self) -> Properties {
+        let model = &self.world.lock().model;
+        Properties {
+            mtu: Some(model.mtu),
+            connector_sends_first: model.connector_sends_first,
+            ..Properties::of(Kind::Sim)
+        }
+    }
+
+    fn costs(&self) -> Costs {
+        let adapter = &self.world.lock().adapters[self.index];
+        Costs { live_regions: adapter.memory.live_regions() as u64, ..adapter.costs }
+    }
+
+    fn send_room(&mut self, wanted: usize) -> usize {
+        let network = &mut *self.world.lock();
+        if self.has_stopped(network) {
+            return wanted;
+        }
+        let room = self.free_bytes(network).min(wanted);
+        if (room < wanted && room <= HEAD_LEN) || self.is_busy(network) { 0 } else { room }
+    }
+
+    fn send(&mut self, head: &[u8], body: &[u8]) {
+        let network = &mut *self.world.lock();
+        if !self.has_stopped(network) {
+            let fits =
+                !self.is_full(network) && head.len() + body.len() <= self.free_bytes(network);
+            assert!(fits, "sim: a Send for which there is no room");
+            let copied = self.copy_in(network, head, body);
+            self.enqueue(network, Request::Send { copied, gathered: None, brief: false });
+        }
+    }
+
+    fn send_brief(&mut self, message: &[u8]) -> bool {
+        let network = &mut *self.world.lock();
+        if !self.has_stopped(network) {
+            if self.is_busy(network) {
+                return false;
+            }
+            let copied = self.copy_in(network, message, &[]);
+            self.enqueue(network, Request::Send { copied, gathered: None, brief: true });
+        }
+        true
+    }
+
+    fn post(&mut self, work: Work<'_>) -> Result<Ticket, PostError> {
+        let network = &mut *self.world.lock();
+        if self.has_stopped(network) {
+            return Err(PostError::Stopped);
+        }
+        if self.is_busy(network) {
+            return Err(PostError::Busy);
+        }
+        let memory = &network.adapters[self.index].memory;
+        let span = |region, range, access| {
+            self.assert_own(region);
+            memory.local(region, range, access)
+        };
+        let request = match work {
+            Work::Send(head, region, range) => {
+                let gathered = Some(span(region, range, Access::LocalRead));
+                Request::Send { copied: self.copy_in(network, head, &[]), gathered, brief: false }
+            }
+            Work::Read(region, range, from) => {
+                Request::Read(span(region, range, Access::LocalWrite), from)
+            }
+            Work::Write(region, range, to) => {
+                Request::Write(span(region, range, Access::LocalRead), to)
+            }
+            Work::Probe => Request::Probe,
+        };
+        Ok(self.enqueue(network, request))
+    }
+
+    fn completed(&mut self) -> Ticket {
+        self.world.lock().adapters[self.index].completed
+    }
+
+    fn flush(&mut self) {
+        self.world.lock().flush(self.index);
+    }
+
+    fn poll_receive(&mut self, head: &mut Head) -> Result<Option<Arrival>, Fault> {
+        let network = &mut *self.world.lock();
+        let adapter = &mut network.adapters[self.index];
+        let Some(arrival) = adapter.receives.poll(head) else {
+            return adapter.fault.map_or(Ok(None), Err);
+        };
+        network.charge(self.index, network.model.message_cost);
+        Ok(Some(arrival))
+    }
+
+    fn discard_newest(&mut self) {
+        let network = &mut *self.world.lock();
+        let buffer = network.adapters[self.index].receives.discard_newest();
+        network.recycle(buffer);
+    }
+
+    fn open_oldest(&mut self) -> Result<usize, Fault> {
+        Ok(self.world.lock().adapters[self.index].receives.open_oldest())
+    }
+
+    fn copy_oldest(&mut self, offset: usize, into: &mut [u8]) {
+        let network = &mut *self.world.lock();
+        into.copy_from_slice(
+            &network.adapters[self.index].receives.oldest()[offset..][..into.len()],
+        );
+        network.charge(self.index, network.model.copy_time(into.len()));
+    }
+
+    fn release_oldest(&mut self) {
+        let network = &mut *self.world.lock();
+        let buffer = network.adapters[self.index].receives.release_oldest();
+        network.recycle(buffer);
+    }
+
+    fn posted(&self) -> u32 {
+        self.world.lock().adapters[self.index].receives.posted()
+    }
+
+    fn grow_receives(&mut self, count: u32, size: u32) -> io::Result<()> {
+        let network = &mut *self.world.lock();
+        let most = network.adapters[self.index].receives.max_count;
+        if count > most {
+            let text =
+                format!("{count} receive buffers were asked for, but the queue holds {most}");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
+        }
+        self.pin(network, count as usize * size as usize)?;
+        network.adapters[self.index].receives.grow(count, size);
+        Ok(())
+    }
+
+    fn receive_size(&self) -> u32 {
+        self.world.lock().adapters[self.index].receives.smallest_size()
+    }
+
+    fn allocate(&mut self, len: usize) -> io::Result<Block> {
+        let network = &mut *self.world.lock();
+        self.pin(network, len)?;
+        // At least one byte, so that each block has an address of its own.
+        let memory = NonNull::from(Box::leak(vec![0; len.max(1)].into_boxed_slice()));
+        network.adapters[self.index].memory.add_block(memory);
+        let owner = Allocation { world: self.world.clone(), end: self.index, memory };
+        // SAFETY: only `owner` frees the fresh allocation.
+        Ok(unsafe { Block::new(memory.cast(), len, owner) })
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>, access: Access) -> io::Result<Region> {
+        assert!(!memory.is_empty(), "sim: an empty registration");
+        let network = &mut *self.world.lock();
+        if !network.adapters[self.index].memory.is_in_block(memory) {
+            self.pin(network, memory.len())?;
+        }
+        Ok(network.adapters[self.index].memory.register(memory, access, self.index))
+    }
+
+    fn deregister(&mut self, region: Region) -> Ticket {
+        self.assert_own(&region);
+        let network = &mut *self.world.lock();
+        let adapter = &mut network.adapters[self.index];
+        let is_in_use = adapter.unfinished.iter().any(|work| work.key == Some(region.remote.key));
+        assert!(!is_in_use, "sim: a region was deregistered under unfinished work");
+        let had_key = adapter.memory.deregister(&region);
+        if had_key && network.model.deferred_invalidation && !self.has_stopped(network) {
+            self.enqueue(network, Request::Invalidate)
+        } else {
+            Ticket::default()
+        }
+    }
+
+    fn disconnect(&mut self) {
+        self.world.lock().disconnect(self.index);
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        self.disconnect();
+    }
+}
+
+struct Allocation {
+    world: World,
+    end: usize,
+    memory: NonNull<[u8]>,
+}
+
+// SAFETY: it owns plain bytes, and touches them only to free them.
+unsafe impl Send for Allocation {}
+// SAFETY: as above.
+unsafe impl Sync for Allocation {}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.world.lock().adapters[self.end].memory.remove_block(self.memory) {
+            // The bytes are leaked, because the adapter could still reach them.
+            assert!(std::thread::panicking(), "sim: a block was dropped while it was registered");
+            return;
+        }
+        // SAFETY: it came from `Box::leak`, and no live region names it.
+        drop(unsafe { Box::from_raw(self.memory.as_ptr()) });
+    }
+}
