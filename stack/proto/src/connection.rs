@@ -1,0 +1,227 @@
+//! One end of an established connection.
+
+use crate::credits::PAYLOAD_CREDITS;
+use crate::wire::{Advert, Body, Flags, Header, Mid, ModeChange};
+use crate::{CreditPolicy, Credits, Offer, Role, Sink, Source, Violation};
+
+/// The state of this end's receive queue, which the driver owns.
+#[derive(Clone, Copy, Debug)]
+pub struct Receiver {
+    /// Buffers posted now. Only unread payload may keep a buffer from being posted.
+    pub posted: u32,
+    /// Buffers posted when nothing is unread.
+    pub capacity: u32,
+}
+
+/// What a received message asks of the driver, apart from queueing its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// Nothing.
+    None,
+    /// The sink read more of the oldest SrcAvail.
+    Read {
+        /// The bytes read.
+        len: u32,
+        /// The SrcAvail is closed.
+        finished: bool,
+    },
+    /// The oldest so many SrcAvails are closed. What is left of them must go as Data.
+    Refused(usize),
+    /// There is a new [`Source::sink_offer`].
+    SinkOffered {
+        /// The SrcAvails that it crossed, which are closed. Their bytes are to be written instead.
+        voided: usize,
+    },
+    /// A SrcAvail was ignored, because it crossed a SinkAvail.
+    Crossed,
+    /// The oldest SinkAvail is closed, with this many stream bytes in it.
+    Written(u32),
+    /// Every SinkAvail is closed, and empty.
+    SinksReturned,
+    /// The source wants buffers of this size, and waits for [`Sink::answer_resize`].
+    ResizeAsked(u32),
+    /// The peer's stream has ended. Every SinkAvail is closed, and empty.
+    Ended,
+    /// The peer has aborted the connection.
+    Aborted,
+    /// A message in the experimental range. Its payload is not part of the stream.
+    Experimental(Mid),
+}
+
+/// The outcome of a received message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    /// Its payload closes the oldest SinkAvail, and belongs in that buffer.
+    pub fills_sink: bool,
+    /// What else happened.
+    pub event: Event,
+}
+
+/// One end's protocol state. It has no pointers, so it can be copied, hashed and handed over.
+///
+/// Give each arriving message to [`handle_received`](Self::handle_received). After that, and after
+/// any change to the [`Source`], the [`Sink`] or the posted count, send what
+/// [`poll_control`](Self::poll_control) gives, then payload, then an update if
+/// [`update_due`](Self::update_due). To send, [`prepare`](Self::prepare) a header and, once the
+/// fabric has taken it, call [`handle_sent`](Self::handle_sent).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Connection {
+    credits: Credits,
+    /// The peer cannot leave before it knows that its DisConn has arrived.
+    owes_ack: bool,
+    /// The sending half.
+    pub source: Source,
+    /// The receiving half.
+    pub sink: Sink,
+}
+
+impl Connection {
+    /// The state after a handshake.
+    pub fn new(role: Role, local: Offer, peer: Offer) -> Self {
+        Self {
+            credits: Credits::new(role, local, peer),
+            owes_ack: false,
+            source: Source::new(local, peer),
+            sink: Sink::new(local, peer),
+        }
+    }
+
+    /// Sequence numbers and credits.
+    #[inline]
+    pub fn credits(&self) -> &Credits {
+        &self.credits
+    }
+
+    /// Adds to the numbers of the messages sent and received. The peer must do the converse. This
+    /// lets a test start near the wrap, or fold states that differ only in their numbers.
+    pub fn renumber(&mut self, sent: u32, received: u32) {
+        self.credits.renumber(sent, received);
+        self.source.renumber(sent);
+    }
+
+    /// Whether credits allow a message with payload.
+    #[inline]
+    pub fn has_payload_credit(&self) -> bool {
+        self.credits.own() >= PAYLOAD_CREDITS
+    }
+
+    /// The most payload that a Data message may carry now.
+    #[inline]
+    pub fn data_room(&self) -> u32 {
+        if self.has_payload_credit() { self.source.data_room() } else { 0 }
+    }
+
+    /// Whether a SrcAvail may go now. It has inline bytes in Combined mode, and only there.
+    pub fn may_send_src_avail(&self) -> bool {
+        self.has_payload_credit() && self.source.may_advertise()
+    }
+
+    /// Whether a SinkAvail may go now. The driver must hold no unread payload, and the buffer must
+    /// be no shorter than the largest payload that it can receive.
+    pub fn may_send_sink_avail(&self) -> bool {
+        self.credits.own() >= 2 && self.sink.may_advertise()
+    }
+
+    /// The SinkAvail for this buffer.
+    pub fn sink_avail(&self, advert: Advert) -> Body {
+        Body::SinkAvail(advert, self.sink.non_discards())
+    }
+
+    /// Whether a control message is waiting to go.
+    #[inline]
+    pub fn owes_control(&self) -> bool {
+        self.sink.owes_control() | self.source.owes_control() | self.owes_ack
+    }
+
+    /// Whether credits allow a message without payload.
+    #[inline]
+    pub fn has_control_credit(&self, receiver: Receiver) -> bool {
+        self.credits.allow_control(receiver.posted)
+    }
+
+    /// The control message that is due, if credits allow it.
+    pub fn poll_control(&self, receiver: Receiver) -> Option<Body> {
+        // Replies first: they are what a blocked peer is waiting for.
+        let due = self.sink.next_control().or_else(|| self.source.next_control());
+        due.or(self.owes_ack.then_some(Body::Data)).filter(|_| self.has_control_credit(receiver))
+    }
+
+    /// Whether an empty Data message is due.
+    #[inline]
+    pub fn update_due(
+        &self,
+        receiver: Receiver,
+        data_waiting: bool,
+        policy: &(impl CreditPolicy + ?Sized),
+    ) -> bool {
+        policy.update_due(&self.credits.view(receiver, data_waiting))
+            && self.has_control_credit(receiver)
+    }
+
+    /// The header of the next message.
+    #[inline(always)]
+    pub fn prepare(
+        &self,
+        body: Body,
+        payload_len: u32,
+        flags: Flags,
+        receiver: Receiver,
+        policy: &(impl CreditPolicy + ?Sized),
+    ) -> Header {
+        let credits = &self.credits;
+        // A credit is never taken back, and the last credit must raise the peer's.
+        let least = (credits.peer() + u32::from(credits.own() == 1)).max(1);
+        let wish = policy.announce(&credits.view(receiver, false));
+        let bufs = wish.max(least).min(receiver.posted).min(u16::MAX.into()) as u16;
+        let (mseq, mseq_ack) = (credits.sent().next(), credits.received());
+        Header { flags, bufs, mseq, mseq_ack, body, payload_len }
+    }
+
+    /// Records a message that was allowed, prepared, and taken by the fabric.
+    #[inline(always)]
+    pub fn handle_sent(&mut self, header: &Header) {
+        self.credits.handle_sent(header);
+        self.owes_ack = false;
+        if header.payload_len > 0 && !matches!(header.body, Body::Experimental(_)) {
+            self.source.handle_payload_sent();
+        }
+        if !matches!(header.body, Body::Data) {
+            self.source.handle_sent(header);
+            self.sink.handle_sent(header);
+        }
+    }
+
+    /// Checks and records a message from the peer. After an error the connection must end.
+    #[inline(always)]
+    pub fn handle_received(&mut self, header: &Header) -> Result<Receipt, Violation> {
+        self.credits.handle_received(header)?;
+        if !matches!(header.body, Body::Data) {
+            return self.handle_other(header);
+        }
+        let len = header.payload_len;
+        let fills_sink = len > 0 && self.sink.handle_payload(Mid::DATA, len)?;
+        Ok(Receipt { fills_sink, event: Event::None })
+    }
+
+    fn handle_other(&mut self, header: &Header) -> Result<Receipt, Violation> {
+        let (mid, len) = (header.body.mid(), header.payload_len);
+        let fills_sink = len > 0 && !mid.is_experimental() && self.sink.handle_payload(mid, len)?;
+        let event = match header.body {
+            Body::AbortConn => Event::Aborted,
+            Body::Experimental(mid) => Event::Experimental(mid),
+            Body::SuspComm(_) | Body::SuspCommAck => return Err(Violation::Suspended(mid)),
+            Body::RdmaRdCompl(_)
+            | Body::SendSm
+            | Body::SinkAvail(..)
+            | Body::SinkAvailCancel
+            | Body::ChRcvBufAck(_)
+            | Body::ModeChange(ModeChange { from_sink: true, .. }) => {
+                self.source.handle_received(header.body, &self.credits)?
+            }
+            _ => self.sink.handle_received(header)?,
+        };
+        self.owes_ack |= event == Event::Ended;
+        Ok(Receipt { fills_sink, event })
+    }
+}
