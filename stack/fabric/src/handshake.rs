@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
 use crate::QueuePair;
+use crate::verbs::CompletionGroup;
 
 /// The queues that one end asks for.
 #[derive(Clone, Debug)]
@@ -16,12 +17,22 @@ pub struct QueueConfig {
     pub receive_size: u32,
     /// The most that [`QueuePair::grow_receives`] will be asked for.
     pub max_receive_count: u32,
+    /// On `verbs`, the group whose completion queues and descriptor the queue pair shares.
+    pub group: Option<CompletionGroup>,
+    /// The name by which that group reports the queue pair.
+    pub tag: u64,
 }
 
 impl QueueConfig {
     /// `count` receive buffers of `size` bytes, with no room to grow in number.
     pub fn new(count: u32, size: u32) -> Self {
-        Self { receive_count: count, receive_size: size, max_receive_count: count }
+        Self {
+            receive_count: count,
+            receive_size: size,
+            max_receive_count: count,
+            group: None,
+            tag: 0,
+        }
     }
 }
 

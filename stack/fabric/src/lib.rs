@@ -9,6 +9,7 @@ mod handshake;
 mod memory;
 mod queue_pair;
 pub mod sim;
+pub mod verbs;
 
 pub use fault::{Fault, PostError};
 pub use handshake::{Established, Handshake, Listener, QueueConfig, Step};

@@ -1,0 +1,115 @@
+//! What a forked child does with its parent's verbs objects: it lets go of them without a trace.
+//!
+//! Nothing here takes a lock, since the thread that held it may not exist in the child.
+
+use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// One bit for each descriptor, up to Linux's default ceiling. Only the pages in use are resident.
+static DESCRIPTORS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+/// Call this first in a forked child. It closes the inherited descriptors, which would hide the
+/// parent's death from its peers, and makes every inherited listener, handshake, queue pair and
+/// completion group inert, also when dropped. The child may make new ones. Async-signal-safe.
+pub fn forget_after_fork() {
+    GENERATION.fetch_add(1, Relaxed);
+    for (index, word) in DESCRIPTORS[..WORDS_IN_USE.load(Relaxed)].iter().enumerate() {
+        let bits = word.swap(0, Relaxed);
+        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
+            // SAFETY: a marked descriptor is open, and its owner is now inert and will not use it.
+            drop(unsafe { OwnedFd::from_raw_fd((index * 64 + bit) as RawFd) });
+        }
+    }
+}
+
+/// The process in which an object was made.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Origin(u32);
+
+impl Origin {
+    pub fn here() -> Self {
+        Self(GENERATION.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != GENERATION.load(Relaxed)
+    }
+}
+
+/// Has a forked child close `fd`.
+pub(super) fn close_in_children(fd: RawFd) {
+    let index = fd as usize / 64;
+    if let Some(word) = DESCRIPTORS.get(index) {
+        WORDS_IN_USE.fetch_max(index + 1, Relaxed);
+        word.fetch_or(1 << (fd % 64), Relaxed);
+    }
+}
+
+/// A descriptor that a forked child closes.
+#[derive(Debug)]
+pub(super) struct Descriptor {
+    fd: RawFd,
+    owned: bool,
+    origin: Origin,
+}
+
+impl Descriptor {
+    pub fn owned(fd: OwnedFd) -> Self {
+        let fd = fd.into_raw_fd();
+        close_in_children(fd);
+        Self { fd, owned: true, origin: Origin::here() }
+    }
+
+    /// Takes note of a descriptor that rdma-core owns, and makes it non-blocking.
+    ///
+    /// # Safety
+    /// `fd` stays open until the result is dropped.
+    pub unsafe fn lent(fd: RawFd) -> std::io::Result<Self> {
+        close_in_children(fd);
+        let lent = Self { fd, owned: false, origin: Origin::here() };
+        rustix::fs::fcntl_setfl(lent.get(), rustix::fs::OFlags::NONBLOCK)?;
+        Ok(lent)
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    /// The descriptor or, in a forked child, one that is never readable.
+    pub fn get(&self) -> BorrowedFd<'_> {
+        static SILENT: OnceLock<RawFd> = OnceLock::new();
+        let fd = if self.is_inherited() {
+            *SILENT.get_or_init(|| {
+                let silent = eventfd(0, EventfdFlags::CLOEXEC);
+                silent.expect("the child has just closed descriptors").into_raw_fd()
+            })
+        } else {
+            self.fd
+        };
+        // SAFETY: our own is open as long as `self`, and the silent one is never closed.
+        unsafe { BorrowedFd::borrow_raw(fd) }
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
+        if let Some(word) = DESCRIPTORS.get(self.fd as usize / 64) {
+            word.fetch_and(!(1 << (self.fd % 64)), Relaxed);
+        }
+        if self.owned {
+            // SAFETY: it came from an `OwnedFd`, and only a child closes it elsewhere.
+            drop(unsafe { OwnedFd::from_raw_fd(self.fd) });
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The host's RDMA devices, described for people.
+
+use std::net::IpAddr;
+use std::path::Path;
+use std::{fs, io};
+
+use super::device::{Device, mtu_bytes};
+use super::library;
+use super::sys::*;
+
+/// An RDMA device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The kernel's name for it, such as `mlx5_0`.
+    pub name: String,
+    /// Its ports.
+    pub ports: Vec<PortInfo>,
+}
+
+/// A port of an RDMA device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PortInfo {
+    /// Its number, from 1.
+    pub number: u8,
+    /// `active` if it can carry traffic; otherwise `down`, `initializing` or `armed`.
+    pub state: &'static str,
+    /// `InfiniBand`, `RoCE` or `iWARP`.
+    pub link_layer: &'static str,
+    /// The active MTU in bytes.
+    pub mtu: Option<u32>,
+    /// Its network interface. An InfiniBand port has one only with IPoIB.
+    pub netdev: Option<String>,
+    /// The addresses of that interface, and of its VLANs or partitions.
+    pub addresses: Vec<IpAddr>,
+}
+
+/// Lists the devices. Where there is none, the error says why and what to do.
+pub fn devices() -> io::Result<Vec<DeviceInfo>> {
+    let interfaces = if_addrs::get_if_addrs()?;
+    let describe = |&context| {
+        let device = library::device(context)?;
+        let ports =
+            (1..=device.limits.phys_port_cnt).map(|port| describe(device, port, &interfaces));
+        Ok(DeviceInfo { name: device.name.clone(), ports: ports.collect::<io::Result<_>>()? })
+    };
+    library::contexts(library::api()?)?.iter().map(describe).collect()
+}
+
+fn describe(
+    device: &Device,
+    number: u8,
+    interfaces: &[if_addrs::Interface],
+) -> io::Result<PortInfo> {
+    let port = device.port(number)?;
+    let ethernet = u32::from(port.link_layer) == IBV_LINK_LAYER_ETHERNET;
+    let folder = Path::new("/sys/class/infiniband").join(&device.name);
+    let mut netdevs =
+        if ethernet { ethernet_netdevs(&folder, number) } else { ipoib_netdevs(&folder, number) };
+    // A VLAN's or partition's name extends its parent's.
+    netdevs.sort();
+    let own = interfaces.iter().filter(|interface| netdevs.contains(&interface.name));
+    Ok(PortInfo {
+        number,
+        state: match port.state {
+            IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => "active",
+            IBV_PORT_INIT => "initializing",
+            IBV_PORT_ARMED => "armed",
+            _ => "down",
+        },
+        link_layer: match (device.iwarp, ethernet) {
+            (true, _) => "iWARP",
+            (false, true) => "RoCE",
+            (false, false) => "InfiniBand",
+        },
+        mtu: mtu_bytes(port.active_mtu),
+        addresses: own.map(if_addrs::Interface::ip).collect(),
+        netdev: netdevs.into_iter().next(),
+    })
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+fn ethernet_netdevs(device: &Path, port: u8) -> Vec<String> {
+    // There is a file for each slot of the GID table; those of empty slots cannot be read.
+    entries(&device.join(format!("ports/{port}/gid_attrs/ndevs")))
+        .filter_map(|slot| Some(fs::read_to_string(slot.path()).ok()?.trim().to_owned()))
+        .collect()
+}
+
+fn ipoib_netdevs(device: &Path, port: u8) -> Vec<String> {
+    entries(&device.join("device/net"))
+        .filter(|netdev| {
+            let index = fs::read_to_string(netdev.path().join("dev_port"));
+            index.is_ok_and(|index| index.trim().parse() == Ok(port - 1))
+        })
+        .filter_map(|netdev| netdev.file_name().into_string().ok())
+        .collect()
+}

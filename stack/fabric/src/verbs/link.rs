@@ -1,0 +1,509 @@
+//! The queue pair: it joins the send queue, the receive queue and their completions.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::cm::Id;
+use super::completion::Completions;
+use super::device::{Device, mtu_bytes};
+use super::fork::Origin;
+use super::library::cm_result;
+use super::pinned::explain;
+use super::receives::Receives;
+use super::regions::Regions;
+use super::sends::{LEAST_DEPTH, MOST_DEPTH, Notice, Request, Sends};
+use super::sys::*;
+use super::watchdog::{Verdict, Watchdog};
+use crate::{
+    Access, Arrival, Block, Costs, Fault, Head, Kind, PostError, Properties, QueueConfig,
+    QueuePair, Region, Remote, Ticket, Work,
+};
+
+/// Inline sizes to ask for, until the device agrees. The first holds a 300-byte write.
+const INLINE_SIZES: [u32; 6] = [316, 220, 96, 64, 32, 0];
+
+pub(super) struct Link {
+    device: &'static Device,
+    origin: Origin,
+    /// Null once destroyed, which is only with a fault set.
+    raw: *mut ibv_qp,
+    fault: Option<Fault>,
+    /// iWARP's acceptor may not send before the first message has arrived.
+    sends_second: bool,
+    sends: Sends,
+    receives: Receives,
+    regions: Regions,
+    completions: Completions,
+    watchdog: Option<Watchdog>,
+    id: Id,
+    mtu: Option<u32>,
+    max_message: usize,
+    events: u64,
+}
+
+// SAFETY: its raw pointers name what it owns, and none of that is tied to a thread.
+unsafe impl Send for Link {}
+
+impl Link {
+    /// Makes a queue pair on `id`, with its receives posted.
+    pub fn new(id: Id, config: &QueueConfig, acceptor: bool) -> io::Result<Box<Self>> {
+        let device = id.device()?;
+        let port = device.port(id.port_number())?;
+        let (send_depth, receive_depth) = depths(device, config)?;
+        let completions = Completions::new(device, config, send_depth + receive_depth)?;
+        let owner = completions.owner();
+        let mut link = Box::new(Self {
+            device,
+            origin: Origin::here(),
+            raw: ptr::null_mut(),
+            fault: None,
+            sends_second: acceptor && device.iwarp,
+            sends: Sends::new(device, send_depth, config.receive_size, owner)?,
+            receives: Receives::new(device, config, receive_depth, owner)?,
+            regions: Regions::new(device),
+            completions,
+            watchdog: device.iwarp.then(|| Watchdog::new(id.channel().fd())).transpose()?,
+            id,
+            mtu: mtu_bytes(port.active_mtu),
+            max_message: port.max_msg_sz as usize,
+            events: 0,
+        });
+        link.create(send_depth, receive_depth).map_err(|error| explain(error, "a queue pair"))?;
+        // SAFETY: `disconnect` destroys the queue pair before any field is dropped.
+        unsafe { link.receives.flush(link.raw) }?;
+        Ok(link)
+    }
+
+    fn create(&mut self, max_send_wr: u32, max_recv_wr: u32) -> io::Result<()> {
+        let (device, queue) = (self.device, self.completions.raw());
+        let ceiling = device.inline_ceiling.load(Relaxed);
+        let mut outcome = Ok(());
+        for max_inline_data in INLINE_SIZES.into_iter().filter(|&size| size <= ceiling) {
+            let mut wanted = ibv_qp_init_attr {
+                send_cq: queue,
+                recv_cq: queue,
+                qp_type: IBV_QPT_RC,
+                cap: ibv_qp_cap {
+                    max_send_wr,
+                    max_recv_wr,
+                    max_send_sge: 2,
+                    max_recv_sge: 1,
+                    max_inline_data,
+                },
+                ..Default::default()
+            };
+            // SAFETY: the identifier, the domain and the queue are live and on one device.
+            outcome = cm_result(unsafe {
+                device.api.rdma_create_qp(self.id.raw(), device.domain, &mut wanted)
+            });
+            match &outcome {
+                Ok(()) => {
+                    // SAFETY: the identifier is live.
+                    self.raw = unsafe { (*self.id.raw()).qp };
+                    self.sends.allow_inline(max_inline_data);
+                    device.inline_ceiling.store(max_inline_data, Relaxed);
+                    break;
+                }
+                Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+                Err(_) => break,
+            }
+        }
+        outcome
+    }
+
+    pub fn id(&self) -> &Id {
+        &self.id
+    }
+
+    /// Learns the path's MTU, which may be below the port's.
+    pub fn establish(&mut self) {
+        let (mut now, mut at_first) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+        // SAFETY: the queue pair is live, and both structures are writable.
+        unsafe {
+            self.device.api.ibv_query_qp(self.raw, &mut now, IBV_QP_PATH_MTU as _, &mut at_first)
+        };
+        self.mtu = mtu_bytes(now.path_mtu).or(self.mtu);
+    }
+
+    #[inline]
+    fn is_running(&self) -> bool {
+        self.fault.is_none() && !self.origin.is_inherited()
+    }
+
+    /// Takes in the completions, and gives the most telling failure among them.
+    #[inline]
+    fn collect(&mut self) -> Option<Fault> {
+        let mut worst = None;
+        self.completions.drain(|completion| {
+            let mut fault = completion.fault();
+            match completion.send_slot() {
+                Some(slot) => self.sends.complete(slot, fault.is_none()),
+                None if fault.is_some() || self.receives.complete(completion.len) => {}
+                None => fault = Some(Fault::MessageTooLong),
+            }
+            // Flushed work says only that something else went wrong.
+            if matches!(worst, None | Some(Fault::Disconnected)) {
+                worst = fault.or(worst);
+            }
+        });
+        self.regions.reuse_windows(self.sends.tickets().1);
+        worst
+    }
+
+    #[inline]
+    fn reap(&mut self) {
+        if self.is_running()
+            && let Some(fault) = self.collect()
+        {
+            self.stop(fault);
+        }
+    }
+
+    /// Stops the queue pair, tells the peer, and takes in whatever had arrived.
+    #[cold]
+    fn stop(&mut self, reason: Fault) {
+        if !self.is_running() {
+            return;
+        }
+        let earlier = self.collect();
+        self.fault = Some(reason);
+        self.id.disconnect();
+        // On iWARP the above only starts a graceful close.
+        let mut error = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
+        // SAFETY: a running queue pair is live.
+        unsafe { self.device.api.ibv_modify_qp(self.raw, &mut error, IBV_QP_STATE as _) };
+        let later = self.collect();
+        let mut telling = [earlier, Some(reason), later].into_iter().flatten();
+        self.fault = telling.find(|&fault| fault != Fault::Disconnected).or(self.fault);
+        if let Some(watchdog) = &mut self.watchdog {
+            watchdog.run(false);
+        }
+    }
+
+    /// The bytes, up to `wanted`, that can be copied for one more request; `None` if busy.
+    #[inline]
+    fn room(&mut self, wanted: usize) -> Option<usize> {
+        let look = |link: &Self| match link.is_running() {
+            true if link.sends_second && link.receives.total == 0 => None,
+            true => link.sends.room(wanted),
+            false => Some(wanted),
+        };
+        look(self).or_else(|| {
+            self.flush();
+            self.reap();
+            look(self)
+        })
+    }
+
+    #[inline]
+    fn push(&mut self, request: Request, head: &[u8], body: &[u8], notice: Notice) -> Ticket {
+        let ticket = self.sends.push(request, head, body, notice);
+        if self.sends.is_due() {
+            self.flush();
+        }
+        ticket
+    }
+
+    fn has_slot(&mut self) -> bool {
+        self.room(0).is_some() && self.is_running()
+    }
+
+    /// Sends a probe of the fabric's own, if there is room.
+    fn probe(&mut self) -> bool {
+        let possible = self.has_slot();
+        if possible {
+            self.push(self.sends.probe(), &[], &[], Notice::Soon);
+            self.flush();
+        }
+        possible
+    }
+
+    fn request(
+        &self,
+        opcode: ibv_wr_opcode,
+        (region, range): (&Region, Range<usize>),
+        remote: Remote,
+    ) -> Result<Request, PostError> {
+        if range.len() > self.max_message {
+            let message = format!("{} moves {} bytes at most", self.device.name, self.max_message);
+            return Err(PostError::Refused(io::Error::new(ErrorKind::InvalidInput, message)));
+        }
+        // Some adapters take a length of zero for 2 GiB, but iWARP's Read must have its segment.
+        let needed = !range.is_empty() || opcode == IBV_WR_RDMA_READ && self.device.iwarp;
+        let mut request =
+            Request::new(opcode, needed.then(|| self.regions.segment(region, &range)));
+        request.raw.wr.rdma.remote_addr = remote.address;
+        request.raw.wr.rdma.rkey = remote.key;
+        Ok(request)
+    }
+
+    fn answer_watchdog(&mut self) {
+        if !self.watchdog.as_ref().is_some_and(Watchdog::ticked) {
+            return;
+        }
+        self.reap();
+        let (counts, received) = (self.sends.counts(), self.receives.total);
+        match self.watchdog.as_mut().map(|watchdog| watchdog.judge(counts, received)) {
+            Some(Verdict::Lost) => self.stop(Fault::RetriesExhausted),
+            Some(Verdict::Probe) if self.probe() => {
+                self.watchdog.iter_mut().for_each(|watchdog| watchdog.probed(counts.0 + 1));
+            }
+            _ => {}
+        }
+    }
+
+    fn check_alive(&self) -> io::Result<()> {
+        if self.raw.is_null() || self.origin.is_inherited() {
+            return Err(io::Error::new(ErrorKind::NotConnected, "the queue pair has stopped"));
+        }
+        Ok(())
+    }
+}
+
+/// The lengths of the send queue and the receive queue.
+fn depths(device: &Device, config: &QueueConfig) -> io::Result<(u32, u32)> {
+    let (requests, entries) = (device.limits.max_qp_wr as u32, device.limits.max_cqe as u32);
+    let wanted = config.max_receive_count.max(config.receive_count);
+    let sends = wanted.clamp(LEAST_DEPTH, MOST_DEPTH).min(requests);
+    let most = requests.min(entries.saturating_sub(sends));
+    if !(1..=most).contains(&config.receive_count) || config.receive_size == 0 {
+        let message = format!(
+            "{} takes 1 to {most} receive buffers that are not empty, not {} of {} bytes",
+            device.name, config.receive_count, config.receive_size
+        );
+        return Err(io::Error::new(ErrorKind::InvalidInput, message));
+    }
+    Ok((sends, wanted.min(most)))
+}
+
+impl QueuePair for Link {
+    fn properties(&self) -> Properties {
+        Properties {
+            device: Some(self.device.name.clone()),
+            mtu: self.mtu,
+            connector_sends_first: self.device.iwarp,
+            ..Properties::of(Kind::Verbs)
+        }
+    }
+
+    fn costs(&self) -> Costs {
+        let sends = self.sends.costs;
+        Costs {
+            registrations: sends.registrations
+                + self.receives.registrations
+                + self.regions.registrations,
+            events: self.events,
+            live_regions: self.regions.live(),
+            ..sends
+        }
+    }
+
+    fn send_room(&mut self, wanted: usize) -> usize {
+        self.room(wanted).unwrap_or(0)
+    }
+
+    fn send(&mut self, head: &[u8], body: &[u8]) {
+        if self.is_running() {
+            self.push(Request::new(IBV_WR_SEND, None), head, body, Notice::Whenever);
+        }
+    }
+
+    fn send_brief(&mut self, message: &[u8]) -> bool {
+        let fits = self.room(message.len()).is_some();
+        if fits {
+            self.send(message, &[]);
+        }
+        fits
+    }
+
+    fn post(&mut self, work: Work<'_>) -> Result<Ticket, PostError> {
+        let head = if let Work::Send(head, ..) = work { head } else { &[] };
+        self.room(head.len()).ok_or(PostError::Busy)?;
+        if !self.is_running() {
+            return Err(PostError::Stopped);
+        }
+        let request = match work {
+            Work::Send(_, region, range) => {
+                self.request(IBV_WR_SEND, (region, range), Remote::default())?
+            }
+            Work::Read(region, range, from) => {
+                self.request(IBV_WR_RDMA_READ, (region, range), from)?
+            }
+            Work::Write(region, range, to) => {
+                self.request(IBV_WR_RDMA_WRITE, (region, range), to)?
+            }
+            Work::Probe => self.sends.probe(),
+        };
+        Ok(self.push(request, head, &[], Notice::Ticket))
+    }
+
+    fn completed(&mut self) -> Ticket {
+        let (issued, completed) = self.sends.tickets();
+        if completed < issued {
+            self.reap();
+        }
+        self.sends.tickets().1
+    }
+
+    fn flush(&mut self) {
+        if !self.is_running() {
+            return;
+        }
+        // SAFETY: a running queue pair is live, and `disconnect` destroys it before any memory goes.
+        match unsafe { self.receives.flush(self.raw).and_then(|()| self.sends.flush(self.raw)) } {
+            Ok(true) => self.watchdog.iter_mut().for_each(|watchdog| watchdog.run(true)),
+            Ok(false) => {}
+            Err(error) => {
+                // A queue pair that the peer has just closed may refuse work, and not flush it.
+                self.reap();
+                self.answer_lifeline();
+                tracing::debug!(%error, "the adapter refused a work request");
+                self.stop(match error.kind() {
+                    ErrorKind::NotConnected => Fault::Disconnected,
+                    _ => Fault::Adapter("it refused a work request"),
+                });
+            }
+        }
+    }
+
+    fn poll_receive(&mut self, head: &mut Head) -> Result<Option<Arrival>, Fault> {
+        if self.origin.is_inherited() {
+            return Err(Fault::Disconnected);
+        }
+        if !self.receives.has_arrivals() {
+            self.reap();
+        }
+        match self.receives.take(head) {
+            Some(len) => Ok(Some(Arrival { len, brief: false })),
+            None => self.fault.map_or(Ok(None), Err),
+        }
+    }
+
+    fn discard_newest(&mut self) {
+        self.receives.discard_newest();
+    }
+
+    fn open_oldest(&mut self) -> Result<usize, Fault> {
+        if self.origin.is_inherited() {
+            return Err(Fault::Disconnected);
+        }
+        Ok(self.receives.oldest_len())
+    }
+
+    fn copy_oldest(&mut self, offset: usize, into: &mut [u8]) {
+        self.receives.copy_oldest(offset, into);
+    }
+
+    fn release_oldest(&mut self) {
+        self.receives.release_oldest();
+    }
+
+    fn posted(&self) -> u32 {
+        self.receives.posted()
+    }
+
+    fn grow_receives(&mut self, count: u32, size: u32) -> io::Result<()> {
+        self.check_alive()?;
+        self.receives.grow(count, size)
+    }
+
+    fn receive_size(&self) -> u32 {
+        self.receives.smallest_size()
+    }
+
+    fn allocate(&mut self, len: usize) -> io::Result<Block> {
+        self.id.channel().check_owner()?;
+        self.regions.allocate(len)
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>, access: Access) -> io::Result<Region> {
+        self.check_alive()?;
+        let may_bind = self.has_slot() && self.sends.can_reserve();
+        // SAFETY: the caller's promise is the same.
+        let (region, bind) = unsafe { self.regions.register(memory, access, may_bind) }?;
+        if let Some(bind) = bind {
+            self.sends.reserved += 1;
+            // The Send that tells the peer the key is queued behind this.
+            self.push(bind, &[], &[], Notice::Whenever);
+        }
+        Ok(region)
+    }
+
+    fn deregister(&mut self, region: Region) -> Ticket {
+        let Some(binding) = self.regions.deregister(region) else { return Ticket::default() };
+        if !self.is_running() {
+            return Ticket::default();
+        }
+        self.sends.reserved -= 1;
+        let ticket = self.push(binding.invalidation(), &[], &[], Notice::Ticket);
+        self.regions.close_at(ticket, binding);
+        ticket
+    }
+
+    fn disconnect(&mut self) {
+        if self.check_alive().is_err() {
+            return;
+        }
+        self.stop(Fault::Disconnected);
+        self.regions.drop_windows();
+        // Only destruction makes sure that the adapter has let go of every buffer.
+        // SAFETY: the identifier has a queue pair, which is not used again.
+        unsafe { self.device.api.rdma_destroy_qp(self.id.raw()) };
+        self.raw = ptr::null_mut();
+        self.regions.deregister_all();
+    }
+
+    fn arm(&mut self, _room: bool) {
+        // Room is announced by the completion of work that may still be held back.
+        self.flush();
+        if self.is_running() {
+            self.completions.arm();
+        }
+    }
+
+    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
+        self.completions.doorbell().map(|doorbell| doorbell.fd())
+    }
+
+    fn answer_doorbell(&mut self) {
+        if let Some(doorbell) = self.completions.doorbell().filter(|_| !self.origin.is_inherited())
+        {
+            self.events += std::iter::from_fn(|| doorbell.take_event()).count() as u64;
+        }
+    }
+
+    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.watchdog.as_ref().map_or_else(|| self.id.channel().fd(), Watchdog::fd))
+    }
+
+    fn answer_lifeline(&mut self) {
+        while let Ok(Some(event)) = self.id.channel().next_event() {
+            match event.kind {
+                RDMA_CM_EVENT_ESTABLISHED | RDMA_CM_EVENT_ADDR_CHANGE => {}
+                RDMA_CM_EVENT_DEVICE_REMOVAL => self.stop(Fault::Adapter("it was removed")),
+                _ => self.stop(Fault::Disconnected),
+            }
+        }
+        if self.is_running() {
+            self.answer_watchdog();
+        }
+    }
+
+    fn trim(&mut self) -> bool {
+        self.reap();
+        let more = self.is_running() && self.sends.trim();
+        if more && self.sends.needs_signal() {
+            self.probe();
+        }
+        more
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.disconnect();
+    }
+}

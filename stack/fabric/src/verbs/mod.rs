@@ -1,0 +1,28 @@
+//! Queue pairs on RDMA adapters (InfiniBand, RoCE and iWARP), through rdma-core.
+//!
+//! rdma-core is opened at run time. Without it, or without a device, [`listen`], [`connect`] and
+//! [`devices`] fail at once with [`Unsupported`](std::io::ErrorKind::Unsupported).
+
+mod cm;
+mod completion;
+mod device;
+mod fork;
+mod group;
+mod handle;
+mod handshake;
+mod inventory;
+mod library;
+mod link;
+mod pinned;
+mod receives;
+mod regions;
+mod send_ring;
+mod sends;
+mod sys;
+mod watchdog;
+
+pub use fork::forget_after_fork;
+pub use group::CompletionGroup;
+pub use handshake::{connect, listen};
+pub use inventory::{DeviceInfo, PortInfo, devices};
+pub use pinned::{locked_memory, locked_memory_limit};

@@ -1,0 +1,187 @@
+//! Registered memory, and the process's budget of it.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+use super::device::{Device, Windows};
+use super::handle::Handle;
+use super::sys::*;
+
+static LOCKED: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes that this process may lock (`ulimit -l`), or `None` if there is no limit.
+pub fn locked_memory_limit() -> Option<u64> {
+    getrlimit(Resource::Memlock).current
+}
+
+/// The bytes locked now for buffers and blocks, without registrations of callers' memory.
+pub fn locked_memory() -> usize {
+    LOCKED.load(Relaxed)
+}
+
+fn lacks_lockable_memory(what: &str) -> io::Error {
+    let limit =
+        locked_memory_limit().map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
+    let message = format!(
+        "too little lockable memory for {what} (the limit is {limit}, and buffers hold {} KiB): \
+         raise it with `ulimit -l`, limits.conf or LimitMEMLOCK=",
+        locked_memory() >> 10
+    );
+    io::Error::new(ErrorKind::OutOfMemory, message)
+}
+
+/// Names the limit where it is the likely cause of a failure to make `what`.
+pub(super) fn explain(error: io::Error, what: &str) -> io::Error {
+    match error.raw_os_error() {
+        Some(libc::ENOMEM | libc::EPERM) => lacks_lockable_memory(what),
+        _ => io::Error::new(error.kind(), format!("the adapter refused {what}: {error}")),
+    }
+}
+
+/// A memory region.
+pub(super) struct Registration {
+    region: Handle<ibv_mr>,
+    /// Added to a virtual address, it gives the address that the adapter knows.
+    shift: u64,
+    pub local_key: u32,
+    pub remote_key: u32,
+}
+
+impl Registration {
+    /// With `disguise`, the region gets a random address where the device allows. That keeps our
+    /// address space from the peer, and makes a key hard to use for any other peer in the domain.
+    ///
+    /// # Safety
+    /// Until the result is dropped, `memory` is valid for whatever the adapter is told to do to it.
+    pub unsafe fn new(
+        device: &Device,
+        memory: NonNull<[u8]>,
+        access: ibv_access_flags,
+        disguise: bool,
+    ) -> io::Result<Self> {
+        // The offset within a huge page stays, and the sum looks like any other 47-bit address.
+        const RANDOM_BITS: u64 = (1 << 46) - (1 << 21);
+        let start = memory.cast::<libc::c_void>().as_ptr();
+        let address = start as u64;
+        let iova = if disguise && device.honours_iova() {
+            RandomState::new().hash_one(address) & RANDOM_BITS | address & ((1 << 21) - 1)
+        } else {
+            address
+        };
+        let api = device.api;
+        // SAFETY: the domain is never freed, and the kernel checks the range.
+        let region = unsafe {
+            Handle::new(
+                api,
+                api.ibv_reg_mr_iova(device.domain, start, memory.len(), iova, access as _),
+            )
+        }
+        .map_err(|error| explain(error, &format!("a region of {} bytes", memory.len())))?;
+        // SAFETY: the region is live.
+        let (local_key, remote_key) = unsafe { ((*region.raw()).lkey, (*region.raw()).rkey) };
+        Ok(Self { region, shift: iova.wrapping_sub(address), local_key, remote_key })
+    }
+
+    pub fn raw(&self) -> *mut ibv_mr {
+        self.region.raw()
+    }
+
+    /// The adapter's address for a byte of the region.
+    pub fn address_of(&self, byte: NonNull<u8>) -> u64 {
+        (byte.as_ptr() as u64).wrapping_add(self.shift)
+    }
+}
+
+/// What memory is pinned for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// Buffers without which there is no connection.
+    Buffers,
+    /// Buffers that only add speed. They leave half of the limit to new connections and transfers.
+    Growth,
+    /// A [`Block`](crate::Block).
+    Block,
+}
+
+/// Pages that count towards [`locked_memory`].
+struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+impl Mapping {
+    fn new(len: usize, purpose: Purpose) -> io::Result<Self> {
+        let pages = len.checked_next_multiple_of(rustix::param::page_size());
+        let len = pages.ok_or(ErrorKind::OutOfMemory)?;
+        let allowed = match (purpose, locked_memory_limit()) {
+            (Purpose::Growth, Some(limit)) => usize::try_from(limit / 2).unwrap_or(usize::MAX),
+            _ => usize::MAX,
+        };
+        let charge = |locked: usize| locked.checked_add(len).filter(|&sum| sum <= allowed);
+        if LOCKED.fetch_update(Relaxed, Relaxed, charge).is_err() {
+            return Err(lacks_lockable_memory("larger buffers"));
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new anonymous mapping overlaps nothing.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }
+            .inspect_err(|_| _ = LOCKED.fetch_sub(len, Relaxed))?;
+        if purpose != Purpose::Block {
+            // Saves `fork` from copying pinned pages, and is harmless where the kernel refuses.
+            // SAFETY: the mapping is ours, and a child has no use for its contents.
+            let _ = unsafe { mm::madvise(start, len, Advice::LinuxWipeOnFork) };
+        }
+        Ok(Self { start: NonNull::new(start.cast()).expect("mmap does not give null"), len })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and its registration has ended.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        LOCKED.fetch_sub(self.len, Relaxed);
+    }
+}
+
+/// Zeroed memory, registered for local access only.
+pub(super) struct Pinned {
+    pub registration: Registration,
+    mapping: Mapping,
+    len: usize,
+}
+
+// SAFETY: it gives out only raw pointers, and any thread may unmap it.
+unsafe impl Send for Pinned {}
+// SAFETY: as above.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    pub fn new(device: &Device, len: usize, purpose: Purpose) -> io::Result<Self> {
+        let mapping = Mapping::new(len, purpose)?;
+        let block = purpose == Purpose::Block;
+        let bind = if block && device.windows != Windows::Missing { IBV_ACCESS_MW_BIND } else { 0 };
+        let memory = NonNull::slice_from_raw_parts(mapping.start, len);
+        // SAFETY: the mapping is dropped after the registration.
+        let registration =
+            unsafe { Registration::new(device, memory, IBV_ACCESS_LOCAL_WRITE | bind, block) }?;
+        Ok(Self { registration, mapping, len })
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The start of the `len` bytes at `offset`, which must lie inside.
+    #[inline]
+    pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: just checked.
+        unsafe { self.mapping.start.add(offset) }
+    }
+}
