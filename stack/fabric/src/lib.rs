@@ -4,6 +4,7 @@
 //! data, ordered Sends into posted receive buffers, RDMA Read and Write under a key, completions,
 //! arm-and-sleep, disconnect.
 
+pub mod capture;
 mod fault;
 mod handshake;
 mod memory;
