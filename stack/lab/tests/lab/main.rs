@@ -1,0 +1,6 @@
+//! The laboratory's tools, on conversations that the tests make themselves.
+
+mod audit;
+mod capture;
+mod conversation;
+mod files;
