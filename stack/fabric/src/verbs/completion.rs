@@ -47,6 +47,8 @@ impl Completion {
             IBV_WC_WR_FLUSH_ERR => Fault::Disconnected,
             IBV_WC_RNR_RETRY_EXC_ERR => Fault::ReceiverNotReady,
             IBV_WC_LOC_LEN_ERR | IBV_WC_REM_INV_REQ_ERR => Fault::MessageTooLong,
+            // This is how rxe says it.
+            IBV_WC_LOC_QP_OP_ERR if self.send_slot().is_none() => Fault::MessageTooLong,
             IBV_WC_REM_ACCESS_ERR | IBV_WC_LOC_ACCESS_ERR => Fault::RemoteAccess,
             IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => Fault::RetriesExhausted,
             IBV_WC_LOC_PROT_ERR => Fault::Adapter("local protection error"),

@@ -302,6 +302,9 @@ impl QueuePair for Link {
     }
 
     fn send_room(&mut self, wanted: usize) -> usize {
+        if self.is_running() {
+            self.sends.expect(wanted);
+        }
         self.room(wanted).unwrap_or(0)
     }
 

@@ -127,6 +127,14 @@ impl Sends {
         self.free_slots() >= 2 && self.reserved + 1 < self.slots.len() / 2
     }
 
+    /// Hears of a Send to come, which may be a reason to grow the ring.
+    #[inline]
+    pub fn expect(&mut self, len: usize) {
+        if len > self.memory.len() / 2 {
+            self.note_cramped(len.min(MOST_RING));
+        }
+    }
+
     /// The bytes, up to `wanted`, that can be copied for one more request; `None` if busy.
     #[inline]
     pub fn room(&self, wanted: usize) -> Option<usize> {
