@@ -18,8 +18,9 @@ use super::sys::*;
 const RESOLVE_TIMEOUT_MS: c_int = 5000;
 /// An acknowledgement may take 4.096 us times two to this power: about half a second.
 const ACK_TIMEOUT: u8 = 17;
-/// With the timeout above, a lost link is reported after about four seconds.
-const RETRIES: u8 = 7;
+/// With the timeout above, a lost link is reported after about four seconds. Seven is the most,
+/// but to rxe it means no end.
+const RETRIES: u8 = 6;
 
 /// RDMA Reads that may be under way at once.
 #[derive(Clone, Copy)]

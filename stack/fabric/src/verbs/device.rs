@@ -1,8 +1,8 @@
 //! An open adapter: its limits, its quirks and the protection domain that all connections share.
 
 use std::ffi::{CStr, c_int};
-use std::io;
 use std::sync::atomic::AtomicU32;
+use std::{io, ptr};
 
 use super::library::verbs_result;
 use super::sys::*;
@@ -75,6 +75,12 @@ impl Device {
         let domain = unsafe { api.ibv_alloc_pd(context) };
         if domain.is_null() {
             return Err(io::Error::last_os_error());
+        }
+        if limits.vendor_id == VENDOR_SIW {
+            // siw's provider takes a queue that the kernel maps at offset 0x90000 for a failure,
+            // which would stop a process at 24 connections. This queue, never used, spans it.
+            // SAFETY: the context is open, and a queue needs no channel.
+            unsafe { api.ibv_create_cq(context, 1 << 15, ptr::null_mut(), ptr::null_mut(), 0) };
         }
         // Only type 2B ties a window to both the queue pair and the domain.
         let windows = match limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B {

@@ -56,8 +56,11 @@ fn describe(
     let port = device.port(number)?;
     let ethernet = u32::from(port.link_layer) == IBV_LINK_LAYER_ETHERNET;
     let folder = Path::new("/sys/class/infiniband").join(&device.name);
-    let mut netdevs =
-        if ethernet { ethernet_netdevs(&folder, number) } else { ipoib_netdevs(&folder, number) };
+    let (link_layer, mut netdevs) = match (device.iwarp, ethernet) {
+        (true, _) => ("iWARP", iwarp_netdevs(&folder, number)),
+        (false, true) => ("RoCE", roce_netdevs(&folder, number)),
+        (false, false) => ("InfiniBand", ipoib_netdevs(&folder, number)),
+    };
     // A VLAN's or partition's name extends its parent's.
     netdevs.sort();
     let own = interfaces.iter().filter(|interface| netdevs.contains(&interface.name));
@@ -69,11 +72,7 @@ fn describe(
             IBV_PORT_ARMED => "armed",
             _ => "down",
         },
-        link_layer: match (device.iwarp, ethernet) {
-            (true, _) => "iWARP",
-            (false, true) => "RoCE",
-            (false, false) => "InfiniBand",
-        },
+        link_layer,
         mtu: mtu_bytes(port.active_mtu),
         addresses: own.map(if_addrs::Interface::ip).collect(),
         netdev: netdevs.into_iter().next(),
@@ -84,7 +83,17 @@ fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
-fn ethernet_netdevs(device: &Path, port: u8) -> Vec<String> {
+fn iwarp_netdevs(device: &Path, port: u8) -> Vec<String> {
+    // The port's only GID starts with its interface's MAC address.
+    let digits = |file| Some(fs::read_to_string(file).ok()?.replace(':', "").get(..12)?.to_owned());
+    let Some(mac) = digits(device.join(format!("ports/{port}/gids/0"))) else { return Vec::new() };
+    entries(Path::new("/sys/class/net"))
+        .filter(|netdev| digits(netdev.path().join("address")).as_ref() == Some(&mac))
+        .filter_map(|netdev| netdev.file_name().into_string().ok())
+        .collect()
+}
+
+fn roce_netdevs(device: &Path, port: u8) -> Vec<String> {
     // There is a file for each slot of the GID table; those of empty slots cannot be read.
     entries(&device.join(format!("ports/{port}/gid_attrs/ndevs")))
         .filter_map(|slot| Some(fs::read_to_string(slot.path()).ok()?.trim().to_owned()))

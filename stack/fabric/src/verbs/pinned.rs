@@ -40,7 +40,8 @@ fn lacks_lockable_memory(what: &str) -> io::Error {
 pub(super) fn explain(error: io::Error, what: &str) -> io::Error {
     match error.raw_os_error() {
         Some(libc::ENOMEM | libc::EPERM) => lacks_lockable_memory(what),
-        _ => io::Error::new(error.kind(), format!("the adapter refused {what}: {error}")),
+        // Not of the error's own kind: a provider may leave a stale `EAGAIN` in `errno`.
+        _ => io::Error::other(format!("the adapter refused {what}: {error}")),
     }
 }
 
