@@ -20,6 +20,7 @@ static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 /// completion group inert, also when dropped. The child may make new ones. Async-signal-safe.
 pub fn forget_after_fork() {
     GENERATION.fetch_add(1, Relaxed);
+    super::pinned::forget_locked_memory();
     for (index, word) in DESCRIPTORS[..WORDS_IN_USE.load(Relaxed)].iter().enumerate() {
         let bits = word.swap(0, Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {

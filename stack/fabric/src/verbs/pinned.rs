@@ -10,6 +10,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::device::{Device, Windows};
+use super::fork::Origin;
 use super::handle::Handle;
 use super::sys::*;
 
@@ -23,6 +24,11 @@ pub fn locked_memory_limit() -> Option<u64> {
 /// The bytes locked now for buffers and blocks, without registrations of callers' memory.
 pub fn locked_memory() -> usize {
     LOCKED.load(Relaxed)
+}
+
+/// A forked child has nothing locked.
+pub(super) fn forget_locked_memory() {
+    LOCKED.store(0, Relaxed);
 }
 
 fn lacks_lockable_memory(what: &str) -> io::Error {
@@ -114,6 +120,7 @@ pub(super) enum Purpose {
 struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    origin: Origin,
 }
 
 impl Mapping {
@@ -137,7 +144,8 @@ impl Mapping {
             // SAFETY: the mapping is ours, and a child has no use for its contents.
             let _ = unsafe { mm::madvise(start, len, Advice::LinuxWipeOnFork) };
         }
-        Ok(Self { start: NonNull::new(start.cast()).expect("mmap does not give null"), len })
+        let start = NonNull::new(start.cast()).expect("mmap does not give null");
+        Ok(Self { start, len, origin: Origin::here() })
     }
 }
 
@@ -145,7 +153,9 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and its registration has ended.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
-        LOCKED.fetch_sub(self.len, Relaxed);
+        if !self.origin.is_inherited() {
+            LOCKED.fetch_sub(self.len, Relaxed);
+        }
     }
 }
 

@@ -15,6 +15,9 @@ use super::sends::Request;
 use super::sys::*;
 use crate::{Access, Block, Region, Remote, Ticket};
 
+/// Some adapters refuse to bind more, and a refused request ends the connection.
+const LONGEST_WINDOW: usize = 1 << 31;
+
 /// A type 2 window that is bound, or queued to be.
 pub(super) struct Binding {
     window: Handle<ibv_mw>,
@@ -108,7 +111,7 @@ impl Regions {
             let confined = match self.device.windows {
                 Windows::Missing => false,
                 Windows::WholeRegion => memory.len() == block.len(),
-                Windows::Exact => true,
+                Windows::Exact => memory.len() <= LONGEST_WINDOW,
             };
             if may_bind
                 && confined

@@ -232,10 +232,11 @@ impl Sends {
             return;
         }
         let mut len = (message_len * 2 * SIGNAL_EVERY as usize).next_power_of_two().min(MOST_RING);
+        self.patience = PATIENCE;
         while len > self.memory.len() && !self.replace_ring(len, Purpose::Growth) {
+            self.patience = PATIENCE_AFTER_REFUSAL;
             len /= 2;
         }
-        self.patience = if self.retired.is_some() { PATIENCE } else { PATIENCE_AFTER_REFUSAL };
     }
 
     fn replace_ring(&mut self, len: usize, purpose: Purpose) -> bool {
@@ -254,6 +255,7 @@ impl Sends {
             == self.queued.requests;
         if quiet && self.retired.is_none() && self.memory.len() > self.first_ring_len {
             self.replace_ring(self.first_ring_len, Purpose::Buffers);
+            self.patience = PATIENCE;
         }
         self.retired.is_some() || self.memory.len() > self.first_ring_len
     }
