@@ -1,0 +1,111 @@
+//! Arming and sleeping.
+
+use std::time::Duration;
+
+use sdp_fabric::{Fault, HEAD_LEN, QueuePair, Work};
+
+use crate::host::{Host, is_readable};
+use crate::rig::{A, B, Fabric, PATIENCE, Rig};
+
+fn is_ringing(end: &dyn QueuePair, limit: Duration) -> bool {
+    let fds: Vec<_> = end.doorbell().into_iter().chain(end.lifeline()).collect();
+    is_readable(&fds, limit)
+}
+
+/// Waits as a blocking caller does: arm, look once more, sleep.
+#[track_caller]
+fn sleep_until<T>(
+    end: &mut dyn QueuePair,
+    room: bool,
+    mut check: impl FnMut(&mut dyn QueuePair) -> Option<T>,
+) -> T {
+    loop {
+        end.arm(room);
+        if let Some(value) = check(end) {
+            return value;
+        }
+        assert!(is_ringing(end, PATIENCE), "the doorbell did not ring");
+        end.answer_doorbell();
+        end.answer_lifeline();
+    }
+}
+
+fn arm_idle(rig: &mut Rig, at: usize) {
+    rig.ends[at].answer_doorbell();
+    rig.ends[at].arm(false);
+    assert_eq!(rig.ends[at].poll_receive(&mut [0; HEAD_LEN]), Ok(None));
+}
+
+pub fn a_message_rings_an_armed_end(host: &Host) {
+    let mut rig = host.pair(8, 256);
+    for is_brief in [false, true, false] {
+        arm_idle(&mut rig, B);
+        assert!(!is_ringing(&*rig.ends[B], Duration::from_millis(10)));
+        let sender = &mut rig.ends[A];
+        if is_brief {
+            assert!(sender.send_brief(b"ring"));
+        } else {
+            assert_eq!(sender.send_room(4), 4);
+            sender.send(b"ring", &[]);
+        }
+        sender.flush();
+        assert!(is_ringing(&*rig.ends[B], PATIENCE));
+        rig.ends[B].answer_doorbell();
+        assert!(!is_ringing(&*rig.ends[B], Duration::ZERO));
+        assert_eq!(rig.discard(B), b"ring");
+    }
+}
+
+pub fn a_ticket_rings_an_armed_end(host: &Host) {
+    let mut rig = host.pair(4, 256);
+    let mut tickets = Vec::new();
+    for _ in 0..20 {
+        let ticket = rig.post(A, || Work::Probe);
+        sleep_until(&mut *rig.ends[A], false, |end| (end.completed() >= ticket).then_some(()));
+        tickets.push(ticket);
+    }
+    assert!(tickets.is_sorted());
+}
+
+pub fn room_rings_an_end_that_asked(host: &Host) {
+    const COUNT: usize = 200;
+    const SIZE: usize = 32768;
+    let Rig { ends: [mut sender, mut receiver], .. } = host.pair(COUNT as u32, SIZE as u32);
+    let reader = std::thread::spawn(move || {
+        // Late, so that the sender runs out of room first.
+        std::thread::sleep(Duration::from_millis(50));
+        let mut total = 0;
+        for _ in 0..COUNT {
+            total += sleep_until(&mut *receiver, false, |end| {
+                end.poll_receive(&mut [0; HEAD_LEN]).unwrap()
+            })
+            .len;
+            receiver.release_oldest();
+            receiver.flush();
+        }
+        total
+    });
+    let (message, mut total) = (vec![0; SIZE], 0);
+    for _ in 0..COUNT {
+        let room = sleep_until(&mut *sender, true, |end| {
+            Some(end.send_room(SIZE)).filter(|&room| room > 0)
+        });
+        sender.send(&[], &message[..room]);
+        sender.flush();
+        total += room;
+    }
+    assert_eq!(reader.join().unwrap(), total);
+}
+
+pub fn a_disconnect_wakes_a_sleeper(host: &Host) {
+    for (leaver, sleeper) in [(A, B), (B, A)] {
+        let mut rig = host.pair(4, 256);
+        arm_idle(&mut rig, sleeper);
+        rig.ends[leaver].disconnect();
+        assert!(is_ringing(&*rig.ends[sleeper], PATIENCE));
+        let fault = sleep_until(&mut *rig.ends[sleeper], false, |end| {
+            end.poll_receive(&mut [0; HEAD_LEN]).err()
+        });
+        assert_eq!(fault, Fault::Disconnected);
+    }
+}
