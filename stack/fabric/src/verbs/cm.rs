@@ -222,16 +222,31 @@ impl Id {
     }
 
     pub fn connect(&self, private_data: &[u8]) -> io::Result<()> {
-        let mut parameters = parameters(private_data, 56, ReadDepths::WANTED.on(self.device()?))?;
+        let private_data = self.wrap(private_data, 56)?;
+        let mut parameters = parameters(&private_data, ReadDepths::WANTED.on(self.device()?));
         // SAFETY: the identifier is live, and the private data outlives the call.
         cm_result(unsafe { self.handle.api.rdma_connect(self.raw(), &mut parameters) })
     }
 
     pub fn accept(&self, private_data: &[u8], offered: ReadDepths) -> io::Result<()> {
         self.shorten_ack_timeout();
-        let mut parameters = parameters(private_data, 196, offered.on(self.device()?))?;
+        let private_data = self.wrap(private_data, 196)?;
+        let mut parameters = parameters(&private_data, offered.on(self.device()?));
         // SAFETY: the identifier is live, and the private data outlives the call.
         cm_result(unsafe { self.handle.api.rdma_accept(self.raw(), &mut parameters) })
+    }
+
+    /// Checks the caller's private data, and adds the fabric's own.
+    fn wrap(&self, private_data: &[u8], most: usize) -> io::Result<Vec<u8>> {
+        if private_data.len() > most {
+            let message = format!("{} bytes of private data, where {most} fit", private_data.len());
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        let mut private_data = private_data.to_vec();
+        if let Some(beacon) = self.device()?.beacon()? {
+            beacon.append_to(&mut private_data);
+        }
+        Ok(private_data)
     }
 
     /// Refuses a request. It fails only if the connector has gone already.
@@ -249,12 +264,8 @@ impl Id {
     }
 }
 
-fn parameters(private_data: &[u8], most: usize, reads: ReadDepths) -> io::Result<rdma_conn_param> {
-    if private_data.len() > most {
-        let message = format!("{} bytes of private data, where {most} fit", private_data.len());
-        return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
-    }
-    Ok(rdma_conn_param {
+fn parameters(private_data: &[u8], reads: ReadDepths) -> rdma_conn_param {
+    rdma_conn_param {
         private_data: private_data.as_ptr().cast(),
         private_data_len: private_data.len() as u8,
         responder_resources: reads.incoming,
@@ -263,7 +274,7 @@ fn parameters(private_data: &[u8], most: usize, reads: ReadDepths) -> io::Result
         // Credits promise a buffer for every Send, so a missing one is a fault and not a delay.
         rnr_retry_count: 0,
         ..Default::default()
-    })
+    }
 }
 
 fn socket_addr(storage: &sockaddr_storage) -> io::Result<SocketAddr> {

@@ -1,9 +1,11 @@
 //! An open adapter: its limits, its quirks and the protection domain that all connections share.
 
 use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::{io, ptr};
 
+use super::beacon::Beacon;
 use super::library::verbs_result;
 use super::sys::*;
 
@@ -42,6 +44,7 @@ pub(super) struct Device {
     pub windows: Windows,
     /// The most inline bytes worth asking for. No query gives it, so refusals lower it.
     pub inline_ceiling: AtomicU32,
+    beacon: OnceLock<Beacon>,
 }
 
 // SAFETY: the pointers never change or dangle, and libibverbs locks what they point to.
@@ -90,7 +93,22 @@ impl Device {
         };
         let iwarp = transport == IBV_TRANSPORT_IWARP;
         let inline_ceiling = AtomicU32::new(u32::MAX);
-        Ok(Self { api, context, domain, ops, name, limits, iwarp, windows, inline_ceiling })
+        let beacon = OnceLock::new();
+        Ok(Self { api, context, domain, ops, name, limits, iwarp, windows, inline_ceiling, beacon })
+    }
+
+    /// `None` unless the device is iWARP.
+    pub fn beacon(&self) -> io::Result<Option<&Beacon>> {
+        if self.iwarp && self.beacon.get().is_none() {
+            let _ = self.beacon.set(Beacon::new(self)?);
+        }
+        Ok(self.beacon.get())
+    }
+
+    /// siw completes later work ahead of a Read, and answers no Read while one of its own waits
+    /// for its turn.
+    pub fn has_unruly_reads(&self) -> bool {
+        self.limits.vendor_id == VENDOR_SIW
     }
 
     /// Work of this many bytes must be signalled. siw lends the pages of longer unsignalled work

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
+use super::beacon::Beacon;
 use super::cm::{Channel, Event, Id, ReadDepths};
 use super::link::Link;
 use super::sys::*;
-use crate::{Established, Handshake, Listener, QueueConfig, Step};
+use crate::{Established, Handshake, Listener, QueueConfig, Remote, Step};
 
 /// The connection manager picks a port without asking TCP, whose ports iWARP shares.
 const PORT_ATTEMPTS: u32 = 32;
@@ -145,9 +146,13 @@ impl Listener for Port {
                 return Err(io::Error::new(ErrorKind::NetworkDown, message));
             }
             let Some(mut id) = event.request else { continue };
-            let peer = id.migrate().and_then(|()| id.peer_addr()).inspect_err(|_| id.reject())?;
+            let adopt = |id: &mut Id| {
+                id.migrate()?;
+                let greeting = Greeting::new(id, event.private_data, event.read_depths)?;
+                io::Result::Ok((id.peer_addr()?, greeting))
+            };
+            let (peer, request) = adopt(&mut id).inspect_err(|_| id.reject())?;
             let channel = id.channel().clone();
-            let request = Request { private_data: event.private_data, reads: event.read_depths };
             let state = State::Requested { id, request, reported: false };
             return Ok(Some(Box::new(Attempt { state, channel, peer })));
         }
@@ -201,15 +206,24 @@ fn tcp_holds(address: SocketAddr) -> bool {
         == Err(Errno::ADDRINUSE)
 }
 
-struct Request {
+/// What the other end said in the handshake.
+struct Greeting {
     private_data: Vec<u8>,
     reads: ReadDepths,
+    beacon: Option<Remote>,
+}
+
+impl Greeting {
+    fn new(id: &Id, mut private_data: Vec<u8>, reads: ReadDepths) -> io::Result<Self> {
+        let beacon = if id.device()?.iwarp { Beacon::take_from(&mut private_data) } else { None };
+        Ok(Self { private_data, reads, beacon })
+    }
 }
 
 enum State {
     Resolving(Id, Plan),
-    Requested { id: Id, request: Request, reported: bool },
-    Waiting { link: Box<Link>, request: Option<Request> },
+    Requested { id: Id, request: Greeting, reported: bool },
+    Waiting { link: Box<Link>, request: Option<Greeting> },
     Over,
 }
 
@@ -234,11 +248,13 @@ impl Handshake for Attempt {
                 (State::Resolving(id, plan), RDMA_CM_EVENT_ADDR_RESOLVED) => plan.route(id)?,
                 (State::Resolving(id, plan), RDMA_CM_EVENT_ROUTE_RESOLVED) => plan.connect(id)?,
                 (State::Waiting { mut link, request }, RDMA_CM_EVENT_ESTABLISHED) => {
-                    link.establish();
+                    let reply = || Greeting::new(link.id(), event.private_data, event.read_depths);
+                    let greeting = request.map_or_else(reply, Ok)?;
+                    link.establish(greeting.beacon)?;
                     return Ok(Step::Established(Established {
                         local: link.id().local_addr()?,
                         peer: self.peer,
-                        private_data: request.map_or(event.private_data, |it| it.private_data),
+                        private_data: greeting.private_data,
                         link,
                     }));
                 }

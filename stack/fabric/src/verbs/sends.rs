@@ -3,6 +3,7 @@
 //! Unsignalled work at the tail never takes half of the slots or half of the ring. So whenever
 //! there is no room, a signalled request is under way, and its completion wakes the sender.
 
+use std::collections::VecDeque;
 use std::{io, mem, ptr};
 
 use super::device::Device;
@@ -10,11 +11,13 @@ use super::library::verbs_result;
 use super::pinned::{Pinned, Purpose};
 use super::send_ring::SendRing;
 use super::sys::*;
-use crate::{Costs, Ticket};
+use crate::{Costs, Remote, Ticket};
 
 pub(super) const LEAST_DEPTH: u32 = 64;
 pub(super) const MOST_DEPTH: u32 = 1024;
 const SIGNAL_EVERY: u64 = 24;
+/// On a device with unruly Reads, so few that none has to wait for its turn.
+const MOST_READS: usize = 8;
 const CHAIN: usize = 16;
 /// With this much copied, the adapter starts on it while the next Send is being copied.
 const CHAIN_BYTES: usize = 32 << 10;
@@ -42,6 +45,12 @@ impl Request {
     #[inline]
     pub fn new(opcode: ibv_wr_opcode, segment: Option<ibv_sge>) -> Self {
         Self { raw: ibv_send_wr { opcode, ..Default::default() }, segment }
+    }
+
+    pub fn aimed_at(mut self, remote: Remote) -> Self {
+        self.raw.wr.rdma.remote_addr = remote.address;
+        self.raw.wr.rdma.rkey = remote.key;
+        self
     }
 }
 
@@ -71,6 +80,10 @@ pub(super) struct Sends {
     queued: Progress,
     signalled: Progress,
     completed: Progress,
+    /// The latest request that has been reported, perhaps ahead of a Read.
+    reported: Progress,
+    /// On a device with unruly Reads, what precedes each Read that is under way.
+    before_reads: VecDeque<Progress>,
     failed: bool,
     chain: Vec<(ibv_send_wr, [ibv_sge; 2])>,
     chain_bytes: usize,
@@ -104,6 +117,8 @@ impl Sends {
             queued: Progress::default(),
             signalled: Progress::default(),
             completed: Progress::default(),
+            reported: Progress::default(),
+            before_reads: VecDeque::new(),
             failed: false,
             chain: Vec::with_capacity(CHAIN),
             chain_bytes: 0,
@@ -125,6 +140,14 @@ impl Sends {
     /// True if there is room for one request now and for one more to be reserved.
     pub fn can_reserve(&self) -> bool {
         self.free_slots() >= 2 && self.reserved + 1 < self.slots.len() / 2
+    }
+
+    fn is_unruly(&self, request: &ibv_send_wr) -> bool {
+        request.opcode == IBV_WR_RDMA_READ && self.device.has_unruly_reads()
+    }
+
+    pub fn admits(&self, request: &Request) -> bool {
+        !self.is_unruly(&request.raw) || self.before_reads.len() < MOST_READS
     }
 
     /// Hears of a Send to come, which may be a reason to grow the ring.
@@ -166,6 +189,10 @@ impl Sends {
             raw.send_flags |= IBV_SEND_INLINE;
             self.costs.inline_sends += 1;
         }
+        let unruly = self.is_unruly(&raw);
+        if unruly {
+            self.before_reads.push_back(self.queued);
+        }
         self.queued.requests += 1;
         self.queued.ring_mark = self.ring.mark();
         self.queued.ticket.0 += u64::from(notice == Notice::Ticket);
@@ -181,7 +208,8 @@ impl Sends {
         if notice != Notice::Whenever {
             self.awaited = Some(index);
         }
-        self.apply_signal_rules(index, copied + segment.map_or(0, |it| it.length as usize));
+        let len = copied + segment.map_or(0, |it| it.length as usize);
+        self.apply_signal_rules(index, unruly || len >= self.device.always_signal_from());
         self.queued.ticket
     }
 
@@ -198,12 +226,11 @@ impl Sends {
     }
 
     #[inline]
-    fn apply_signal_rules(&mut self, index: usize, len: usize) {
+    fn apply_signal_rules(&mut self, index: usize, forced: bool) {
         let requests = self.queued.requests - self.signalled.requests;
         let bytes = (self.queued.ring_mark - self.signalled.ring_mark) as usize;
         let cramped = bytes >= self.memory.len() / 2;
         let in_use = (self.queued.ring_mark - self.completed.ring_mark) as usize;
-        let forced = len >= self.device.always_signal_from();
         if requests >= SIGNAL_EVERY.min(self.slots.len() as u64 / 2) || cramped || forced {
             self.signal(index);
             if cramped || forced && in_use >= self.memory.len() / 2 {
@@ -298,14 +325,23 @@ impl Sends {
         verbs_result(status).map(|()| true)
     }
 
-    /// Notes the outcome of a slot's request. Until one fails, each vouches for all before it.
+    /// Notes the outcome of a slot's request. Until one fails, each vouches for all before it
+    /// but unruly Reads.
     #[inline]
     pub fn complete(&mut self, slot: usize, succeeded: bool) {
         self.failed |= !succeeded;
         if self.failed {
             return;
         }
-        self.completed = self.slots[slot];
+        let done = self.slots[slot];
+        if done.requests > self.reported.requests {
+            self.reported = done;
+        }
+        if self.before_reads.front().is_some_and(|before| before.requests + 1 == done.requests) {
+            self.before_reads.pop_front();
+        }
+        let overtaken = self.before_reads.front().filter(|it| it.requests < self.reported.requests);
+        self.completed = *overtaken.unwrap_or(&self.reported);
         self.ring.free_up_to(self.completed.ring_mark);
         self.retired.take_if(|(_, last)| *last <= self.completed.requests);
     }
@@ -323,18 +359,5 @@ impl Sends {
     #[inline]
     pub fn tickets(&self) -> (Ticket, Ticket) {
         (self.queued.ticket, self.completed.ticket)
-    }
-
-    /// A request of no bytes that completes only when the peer's adapter has answered.
-    pub fn probe(&self) -> Request {
-        if !self.device.iwarp {
-            return Request::new(IBV_WR_RDMA_WRITE, None);
-        }
-        // iWARP completes a Write without hearing from the peer. A Read needs one segment, and
-        // keys that are not zero, though nothing is looked up for no bytes.
-        let sink = ibv_sge { addr: 0, length: 0, lkey: self.memory.registration.local_key };
-        let mut request = Request::new(IBV_WR_RDMA_READ, Some(sink));
-        request.raw.wr.rdma.rkey = 1;
-        request
     }
 }

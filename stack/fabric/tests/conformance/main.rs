@@ -3,6 +3,7 @@
 //! The verbs tests need a device: set `SDP_TEST_ADDRESS` to a local address on an RDMA port and
 //! pass `--ignored`.
 
+mod adapter;
 mod allocations;
 mod doorbell;
 mod ending;

@@ -36,6 +36,8 @@ pub(super) struct Link {
     regions: Regions,
     completions: Completions,
     watchdog: Option<Watchdog>,
+    /// The sink and the source of a probe on iWARP.
+    beacons: Option<(ibv_sge, Remote)>,
     id: Id,
     mtu: Option<u32>,
     max_message: usize,
@@ -64,6 +66,7 @@ impl Link {
             regions: Regions::new(device),
             completions,
             watchdog: device.iwarp.then(|| Watchdog::new(id.channel().fd())).transpose()?,
+            beacons: None,
             id,
             mtu: mtu_bytes(port.active_mtu),
             max_message: port.max_msg_sz as usize,
@@ -116,14 +119,16 @@ impl Link {
         &self.id
     }
 
-    /// Learns the path's MTU, which may be below the port's.
-    pub fn establish(&mut self) {
+    /// Learns what to probe, and the path's MTU, which may be below the port's.
+    pub fn establish(&mut self, peers_beacon: Option<Remote>) -> io::Result<()> {
+        self.beacons = self.device.beacon()?.map(|own| own.sink).zip(peers_beacon);
         let (mut now, mut at_first) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
         // SAFETY: the queue pair is live, and both structures are writable.
         unsafe {
             self.device.api.ibv_query_qp(self.raw, &mut now, IBV_QP_PATH_MTU as _, &mut at_first)
         };
         self.mtu = mtu_bytes(now.path_mtu).or(self.mtu);
+        Ok(())
     }
 
     #[inline]
@@ -209,11 +214,29 @@ impl Link {
         self.room(0).is_some() && self.is_running()
     }
 
+    /// False if the request must wait for an earlier Read.
+    fn admits(&mut self, request: &Request) -> bool {
+        self.sends.admits(request) || {
+            self.flush();
+            self.reap();
+            self.is_running() && self.sends.admits(request)
+        }
+    }
+
+    /// A request that completes only when the peer's adapter has answered.
+    fn probe_request(&self) -> Request {
+        match self.beacons {
+            Some((sink, source)) => Request::new(IBV_WR_RDMA_READ, Some(sink)).aimed_at(source),
+            None => Request::new(IBV_WR_RDMA_WRITE, None),
+        }
+    }
+
     /// Sends a probe of the fabric's own, if there is room.
     fn probe(&mut self) -> bool {
-        let possible = self.has_slot();
+        let request = self.probe_request();
+        let possible = self.has_slot() && self.admits(&request);
         if possible {
-            self.push(self.sends.probe(), &[], &[], Notice::Soon);
+            self.push(request, &[], &[], Notice::Soon);
             self.flush();
         }
         possible
@@ -229,13 +252,12 @@ impl Link {
             let message = format!("{} moves {} bytes at most", self.device.name, self.max_message);
             return Err(PostError::Refused(io::Error::new(ErrorKind::InvalidInput, message)));
         }
-        // Some adapters take a length of zero for 2 GiB, but iWARP's Read must have its segment.
-        let needed = !range.is_empty() || opcode == IBV_WR_RDMA_READ && self.device.iwarp;
-        let mut request =
-            Request::new(opcode, needed.then(|| self.regions.segment(region, &range)));
-        request.raw.wr.rdma.remote_addr = remote.address;
-        request.raw.wr.rdma.rkey = remote.key;
-        Ok(request)
+        if range.is_empty() && opcode == IBV_WR_RDMA_READ {
+            return Ok(self.probe_request());
+        }
+        // Some adapters take a segment of no bytes for one of 2 GiB.
+        let segment = (!range.is_empty()).then(|| self.regions.segment(region, &range));
+        Ok(Request::new(opcode, segment).aimed_at(remote))
     }
 
     fn answer_watchdog(&mut self) {

@@ -72,8 +72,11 @@ impl QueuePair for Link {
             Work::Write(region, range, to) => {
                 self.request(IBV_WR_RDMA_WRITE, (region, range), to)?
             }
-            Work::Probe => self.sends.probe(),
+            Work::Probe => self.probe_request(),
         };
+        if !self.admits(&request) {
+            return Err(if self.is_running() { PostError::Busy } else { PostError::Stopped });
+        }
         Ok(self.push(request, head, &[], Notice::Ticket))
     }
 
