@@ -7,12 +7,15 @@
 pub mod capture;
 mod fault;
 mod handshake;
+mod link;
 mod memory;
 mod queue_pair;
+pub mod shm;
 pub mod sim;
 pub mod verbs;
 
 pub use fault::{Fault, PostError};
 pub use handshake::{Established, Handshake, Listener, QueueConfig, Step};
+pub use link::Link;
 pub use memory::{Access, Block, Region, Remote};
 pub use queue_pair::{Arrival, Costs, HEAD_LEN, Head, Kind, Properties, QueuePair, Ticket, Work};

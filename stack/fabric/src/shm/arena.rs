@@ -1,0 +1,64 @@
+//! Blocks of memory that both ends map, so that a transfer to or from one is a single copy.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::layout::{ARENA_LEN, Side};
+use super::mapping::Mapping;
+use crate::Block;
+
+/// The view that includes both arenas, and the blocks that this end has taken from its own.
+#[derive(Debug)]
+pub struct Arenas {
+    pub mapping: Mapping,
+    side: Side,
+    /// The end of each block, by its start.
+    taken: Mutex<BTreeMap<usize, usize>>,
+}
+
+pub fn range_of(side: Side) -> Range<usize> {
+    side.arena()..side.arena() + ARENA_LEN
+}
+
+impl Arenas {
+    pub fn map(rings: &Mapping, side: Side) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { mapping: rings.with_arenas()?, side, taken: Mutex::default() }))
+    }
+
+    pub fn allocate(self: &Arc<Self>, len: usize) -> io::Result<Block> {
+        let size = len.clamp(1, ARENA_LEN + 1).next_multiple_of(rustix::param::page_size());
+        let arena = range_of(self.side);
+        let mut taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        let gap_starts = [arena.start].into_iter().chain(taken.values().copied());
+        let gap_ends = taken.keys().copied().chain([arena.end]);
+        let Some((start, _)) = gap_starts.zip(gap_ends).find(|(start, end)| end - start >= size)
+        else {
+            let reason = format!(
+                "no room for {len} more bytes: a shm connection has {} MiB for buffers",
+                ARENA_LEN >> 20
+            );
+            return Err(io::Error::new(io::ErrorKind::OutOfMemory, reason));
+        };
+        taken.insert(start, start + size);
+        let lease = Lease { arenas: self.clone(), range: start..start + size };
+        // SAFETY: the lease keeps the mapping alive, and the range taken.
+        Ok(unsafe { Block::new(self.mapping.at(start, len), len, lease) })
+    }
+}
+
+struct Lease {
+    arenas: Arc<Arenas>,
+    range: Range<usize>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // A range that cannot be zeroed is never handed out again.
+        if self.arenas.mapping.discard(self.range.clone()).is_ok() {
+            let mut taken = self.arenas.taken.lock().unwrap_or_else(PoisonError::into_inner);
+            taken.remove(&self.range.start);
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Listening and connecting.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{self, SocketAddrUnix, SocketFlags, UCred};
+
+use super::ShmQueuePair;
+use super::address::{self, FIRST_UNPRIVILEGED};
+use super::greeting::Greeting;
+use super::layout::Side;
+use super::mapping::Mapping;
+use crate::{Established, Handshake, Listener, QueueConfig, Step};
+
+/// Listens on an address of this host. A port has one listener, whatever its address.
+pub fn listen(address: SocketAddr, backlog: u32) -> io::Result<Box<dyn Listener>> {
+    address::require_local(address.ip())?;
+    let (socket, port) = address::bind(address.port())?;
+    net::listen(&socket, backlog.try_into().unwrap_or(i32::MAX))?;
+    Ok(Box::new(ShmListener { socket, address: SocketAddr::new(address.ip(), port) }))
+}
+
+/// Starts a connection to a listener on this host. `private_data` is given the local address.
+pub fn connect(
+    source: Option<IpAddr>,
+    mut to: SocketAddr,
+    config: &QueueConfig,
+    private_data: impl FnOnce(SocketAddr) -> Vec<u8> + Send + 'static,
+) -> io::Result<Box<dyn Handshake>> {
+    to.set_ip(address::destination(to.ip()));
+    address::require_local(to.ip())?;
+    let source = source.filter(|source| !source.is_unspecified());
+    source.map_or(Ok(()), address::require_local)?;
+    if source.is_some_and(|source| source.is_ipv4() != to.is_ipv4()) {
+        let reason = "the source and the destination are of different IP versions";
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
+    }
+    let (socket, port) = address::bind(0)?;
+    let local = SocketAddr::new(source.unwrap_or(to.ip()), port);
+    let stage = Stage::Dialling { private_data: private_data(local), config: config.clone() };
+    Ok(Box::new(ShmHandshake { socket: Some(socket), local, peer: to, credentials: None, stage }))
+}
+
+struct ShmListener {
+    socket: OwnedFd,
+    address: SocketAddr,
+}
+
+impl Listener for ShmListener {
+    fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    fn poll_incoming(&mut self) -> io::Result<Option<Box<dyn Handshake>>> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (socket, name) = match net::acceptfrom_with(&self.socket, flags) {
+            Err(Errno::AGAIN) => return Ok(None),
+            accepted => accepted?,
+        };
+        let name = name.and_then(|name| SocketAddrUnix::try_from(name).ok());
+        let port = name.as_ref().and_then(address::port_of).unwrap_or(0);
+        let (local, peer) = (self.address, SocketAddr::new(self.address.ip(), port));
+        let (socket, stage) = (Some(socket), Stage::AwaitingRequest);
+        Ok(Some(Box::new(ShmHandshake { socket, local, peer, credentials: None, stage })))
+    }
+}
+
+enum Stage {
+    Dialling { private_data: Vec<u8>, config: QueueConfig },
+    AwaitingReply { mapping: Mapping, config: QueueConfig },
+    AwaitingRequest,
+    Requested { mapping: Mapping, private_data: Vec<u8> },
+    Accepted { mapping: Mapping, private_data: Vec<u8>, config: QueueConfig },
+    Over,
+}
+
+struct ShmHandshake {
+    /// Present until the queue pair takes it.
+    socket: Option<OwnedFd>,
+    local: SocketAddr,
+    peer: SocketAddr,
+    credentials: Option<UCred>,
+    stage: Stage,
+}
+
+fn refused(reason: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionRefused, reason)
+}
+
+impl ShmHandshake {
+    fn socket(&self) -> &OwnedFd {
+        self.socket.as_ref().expect("a handshake is not used after it has ended")
+    }
+
+    fn greet(&self, private_data: Vec<u8>, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        let (source, destination) = (self.local.ip(), self.peer.ip());
+        match (Greeting { source, destination, private_data }).send(self.socket(), file) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                Err(Errno::CONNREFUSED.into())
+            }
+            sent => sent,
+        }
+    }
+
+    fn check_credentials(&mut self) -> io::Result<()> {
+        // A peer in another PID namespace has pid 0, which rustix's type cannot hold.
+        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        let socket = std::os::fd::AsRawFd::as_raw_fd(self.socket());
+        // SAFETY: the kernel writes at most `len` bytes into `peer`.
+        let status = unsafe {
+            libc::getsockopt(
+                socket,
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut len,
+            )
+        };
+        if status != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        if self.peer.port() < FIRST_UNPRIVILEGED && peer.uid != 0 {
+            return Err(refused("the peer holds a port below 1024, but is not root"));
+        }
+        let (uid, gid) = (rustix::fs::Uid::from_raw(peer.uid), rustix::fs::Gid::from_raw(peer.gid));
+        self.credentials =
+            rustix::process::Pid::from_raw(peer.pid).map(|pid| UCred { pid, uid, gid });
+        Ok(())
+    }
+
+    fn dial(&mut self, private_data: Vec<u8>, config: QueueConfig) -> io::Result<Step> {
+        match net::connect(self.socket(), &address::name_of(self.peer.port())?) {
+            Err(Errno::AGAIN) => {
+                self.stage = Stage::Dialling { private_data, config };
+                return Ok(Step::Backlogged);
+            }
+            connected => connected?,
+        }
+        self.check_credentials()?;
+        let (mapping, file) = Mapping::create()?;
+        self.greet(private_data, Some(file.as_fd()))?;
+        self.stage = Stage::AwaitingReply { mapping, config };
+        Ok(Step::Pending)
+    }
+
+    fn take_request(&mut self) -> io::Result<Step> {
+        let received = Greeting::receive(self.socket()).inspect_err(|error| {
+            if error.kind() == io::ErrorKind::Unsupported {
+                let _ = self.greet(Vec::new(), None);
+            }
+        });
+        let Some((Greeting { source, destination, private_data }, file)) = received? else {
+            self.stage = Stage::AwaitingRequest;
+            return Ok(Step::Pending);
+        };
+        let bound = self.local.ip();
+        if !address::serves(bound, destination) || source.is_ipv4() != destination.is_ipv4() {
+            return Err(refused("the connector asked for another address"));
+        }
+        address::require_local(source)?;
+        if destination != source {
+            address::require_local(destination)?;
+        }
+        self.check_credentials()?;
+        self.local.set_ip(address::as_seen_by(bound, destination));
+        self.peer.set_ip(address::as_seen_by(bound, source));
+        let file = file.ok_or_else(|| refused("the connector's shared memory did not arrive"))?;
+        self.stage =
+            Stage::Requested { mapping: Mapping::adopt(file)?, private_data: private_data.clone() };
+        Ok(Step::Request(private_data))
+    }
+
+    fn establish(
+        &mut self,
+        mapping: Mapping,
+        side: Side,
+        config: &QueueConfig,
+        private_data: Vec<u8>,
+    ) -> io::Result<Step> {
+        let socket = self.socket.take().ok_or(io::ErrorKind::NotConnected)?;
+        let link = Box::new(ShmQueuePair::new(mapping, side, socket, self.credentials, config));
+        Ok(Step::Established(Established {
+            link,
+            local: self.local,
+            peer: self.peer,
+            private_data,
+        }))
+    }
+}
+
+impl Handshake for ShmHandshake {
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.socket().as_fd()
+    }
+
+    fn poll(&mut self) -> io::Result<Step> {
+        match std::mem::replace(&mut self.stage, Stage::Over) {
+            Stage::Dialling { private_data, config } => self.dial(private_data, config),
+            Stage::AwaitingReply { mapping, config } => match Greeting::receive(self.socket())? {
+                Some((reply, _)) => {
+                    self.establish(mapping, Side::Connector, &config, reply.private_data)
+                }
+                None => {
+                    self.stage = Stage::AwaitingReply { mapping, config };
+                    Ok(Step::Pending)
+                }
+            },
+            Stage::AwaitingRequest => self.take_request(),
+            Stage::Accepted { mapping, private_data, config } => {
+                self.establish(mapping, Side::Acceptor, &config, private_data)
+            }
+            waiting @ (Stage::Requested { .. } | Stage::Over) => {
+                self.stage = waiting;
+                Ok(Step::Pending)
+            }
+        }
+    }
+
+    fn accept(&mut self, config: &QueueConfig, reply: &[u8]) -> io::Result<()> {
+        let Stage::Requested { mapping, private_data } =
+            std::mem::replace(&mut self.stage, Stage::Over)
+        else {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "there is no request to accept",
+            ));
+        };
+        self.greet(reply.to_vec(), None)?;
+        self.stage = Stage::Accepted { mapping, private_data, config: config.clone() };
+        Ok(())
+    }
+}

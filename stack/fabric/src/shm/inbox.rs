@@ -1,0 +1,264 @@
+//! The receiving end of a ring and its lane. Nothing that it reads is trusted.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::layout::*;
+use super::mapping::Mapping;
+use crate::{Arrival, Fault, HEAD_LEN, Head};
+
+/// An honest sender's unread records span less, even across a change of level.
+const MAX_SPAN: u64 = 4 * TOP_RING as u64;
+
+/// An honest sender jumps only on its way to a record.
+const MAX_JUMPS: u32 = 4;
+
+/// The sender hears of room after this share of a ring, so that neither pays for each record.
+const REPORTS_PER_LAP: usize = 8;
+
+/// A record that has been checked to lie inside its ring.
+#[derive(Clone, Copy, Debug, Default)]
+struct Record {
+    message: usize,
+    len: usize,
+    size: usize,
+}
+
+impl Record {
+    #[inline(always)]
+    fn at(cursor: &Cursor, mark: Mark) -> Result<Self, Fault> {
+        let size = record_len(mark.start(), mark.len());
+        if size >= cursor.left_in_lap() {
+            return Err(Fault::Corrupt("a record runs past the end of its ring"));
+        }
+        Ok(Self { message: cursor.offset(0) + mark.start(), len: mark.len(), size })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Inbox {
+    /// The sending side.
+    peer: Side,
+    next: Cursor,
+    number: u32,
+    lane_taken: u32,
+    /// Where the newest message's mark is, unless it came by the lane.
+    newest: Option<usize>,
+    kept: u32,
+    oldest: Cursor,
+    opened: Record,
+    published: u64,
+    announced: u64,
+    /// The sender may be waiting for room that has been made.
+    pub made_room: bool,
+}
+
+impl Inbox {
+    pub fn new(peer: Side) -> Self {
+        Self {
+            peer,
+            next: Cursor::start(peer),
+            number: 0,
+            lane_taken: 0,
+            newest: None,
+            kept: 0,
+            oldest: Cursor::start(peer),
+            opened: Record::default(),
+            published: 0,
+            announced: 0,
+            made_room: false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn kept(&self) -> u32 {
+        self.kept
+    }
+
+    /// The place and number of the next ring record, and those of the next lane slot.
+    #[inline(always)]
+    pub fn awaited(&self) -> ((usize, u32), (usize, u32)) {
+        let slot = self.lane_taken as usize % LANE_SLOTS;
+        ((self.next.offset(0), self.number), (slot, self.lane_taken))
+    }
+
+    #[inline(always)]
+    fn lane_slot<'a>(&self, mapping: &'a Mapping) -> Option<(&'a LaneSlot, Mark)> {
+        let slot = &mapping.control(self.peer).lane[self.lane_taken as usize % LANE_SLOTS];
+        let mark = Mark(slot.mark.load(Acquire));
+        mark.is_ready_as(self.lane_taken).then_some((slot, mark))
+    }
+
+    #[inline(always)]
+    fn ring_mark(&self, mapping: &Mapping) -> Option<Mark> {
+        let mark = Mark(mapping.word(self.next.offset(0)).load(Acquire));
+        mark.is_ready_as(self.number).then_some(mark)
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, mapping: &Mapping, head: &mut Head) -> Result<Option<Arrival>, Fault> {
+        // The lane is tested before the ring so as not to touch a page that the sender has freed,
+        // and after it because a record must not overtake a brief message.
+        if self.lane_slot(mapping).is_none() {
+            let Some(mark) = self.ring_mark(mapping) else { return Ok(None) };
+            if !mark.is_jump() && self.lane_slot(mapping).is_none() {
+                return self.take_record(mapping, mark, head).map(Some);
+            }
+        }
+        self.poll_in_order(mapping, head)
+    }
+
+    #[inline(never)]
+    fn poll_in_order(
+        &mut self,
+        mapping: &Mapping,
+        head: &mut Head,
+    ) -> Result<Option<Arrival>, Fault> {
+        for _ in 0..=MAX_JUMPS {
+            let number = self.number;
+            let is_next = |(slot, _): &(&LaneSlot, Mark)| slot.before.load(Relaxed) == number;
+            let early = self.lane_slot(mapping);
+            let record =
+                if early.as_ref().is_some_and(is_next) { None } else { self.ring_mark(mapping) };
+            match (self.lane_slot(mapping).filter(is_next), record) {
+                (Some((slot, mark)), _) => {
+                    if let Some(arrival) = self.take_brief(mapping, slot, mark, head)? {
+                        return Ok(Some(arrival));
+                    }
+                }
+                (None, Some(mark)) if mark.is_jump() => {
+                    self.next = self.jumped(&self.next, mark)?;
+                    self.number = number.wrapping_add(1);
+                    if self.kept == 0 {
+                        self.oldest = self.next;
+                    }
+                }
+                (None, Some(mark)) => return self.take_record(mapping, mark, head).map(Some),
+                (None, None) if early.is_none() => return Ok(None),
+                (None, None) => return Err(Fault::Corrupt("a brief message follows no record")),
+            }
+        }
+        Err(Fault::Corrupt("the ring has jumps and no records"))
+    }
+
+    fn jumped(&self, cursor: &Cursor, mark: Mark) -> Result<Cursor, Fault> {
+        if !(cursor.level..=TOP_LEVEL).contains(&mark.len()) {
+            return Err(Fault::Corrupt("a jump names no ring"));
+        }
+        Ok(cursor.jumped(self.peer, mark.len()))
+    }
+
+    #[inline(always)]
+    fn take_record(
+        &mut self,
+        mapping: &Mapping,
+        mark: Mark,
+        head: &mut Head,
+    ) -> Result<Arrival, Fault> {
+        let record = Record::at(&self.next, mark)?;
+        mapping.read_head(record.message, head);
+        if self.kept == 0 {
+            self.opened = record;
+        } else if self.next.position.wrapping_sub(self.oldest.position) > MAX_SPAN {
+            return Err(Fault::Corrupt("the sender overran unread records"));
+        }
+        self.newest = Some(self.next.offset(0));
+        self.next.position += record.size as u64;
+        self.number = self.number.wrapping_add(1);
+        self.kept += 1;
+        Ok(Arrival { len: record.len, brief: false })
+    }
+
+    /// `None` if the slot held a restart instead of a message.
+    fn take_brief(
+        &mut self,
+        mapping: &Mapping,
+        slot: &LaneSlot,
+        mark: Mark,
+        head: &mut Head,
+    ) -> Result<Option<Arrival>, Fault> {
+        if mark.len() > HEAD_LEN || (mark.is_jump() && (self.kept > 0 || self.next.level == 0)) {
+            return Err(Fault::Corrupt("a lane slot makes no sense"));
+        }
+        for (bytes, word) in head.as_chunks_mut().0.iter_mut().zip(&slot.message) {
+            *bytes = word.load(Relaxed).to_ne_bytes();
+        }
+        self.lane_taken = self.lane_taken.wrapping_add(1);
+        // A full lane holds several reports' worth, so its sender always gets one.
+        if self.lane_taken.is_multiple_of(LANE_SLOTS as u32 / 4) {
+            mapping.control(self.peer.other()).taken.0.lane.store(self.lane_taken, Release);
+            self.made_room = true;
+        }
+        self.newest = None;
+        if mark.is_jump() {
+            self.next = self.next.jumped(self.peer, 0);
+            self.oldest = self.next;
+            return Ok(None);
+        }
+        Ok(Some(Arrival { len: mark.len(), brief: true }))
+    }
+
+    pub fn discard_newest(&mut self, mapping: &Mapping) {
+        let Some(mark) = self.newest.take() else { return };
+        if self.kept == 1 {
+            self.release_oldest(mapping);
+        } else {
+            // Its space is freed when the records before it are.
+            mapping.word(mark).fetch_or(Mark::DISCARDED, Relaxed);
+            self.kept -= 1;
+        }
+    }
+
+    #[inline]
+    pub fn open_oldest(&mut self, mapping: &Mapping) -> Result<usize, Fault> {
+        while self.oldest.position < self.next.position {
+            let mark = Mark(mapping.word(self.oldest.offset(0)).load(Relaxed));
+            if mark.is_jump() {
+                self.oldest = self.jumped(&self.oldest, mark)?;
+                continue;
+            }
+            self.opened = Record::at(&self.oldest, mark)?;
+            if mark.0 & Mark::DISCARDED == 0 {
+                return Ok(self.opened.len);
+            }
+            self.oldest.position += self.opened.size as u64;
+        }
+        Err(Fault::Corrupt("a record changed after it had arrived"))
+    }
+
+    #[inline(always)]
+    pub fn copy_oldest(&self, mapping: &Mapping, offset: usize, into: &mut [u8]) {
+        debug_assert!(offset + into.len() <= self.opened.len);
+        mapping.read(self.opened.message + offset, into);
+    }
+
+    #[inline(always)]
+    pub fn release_oldest(&mut self, mapping: &Mapping) {
+        self.kept -= 1;
+        if self.kept == 0 {
+            self.oldest = self.next;
+        } else {
+            self.oldest.position += self.opened.size as u64;
+        }
+        let unannounced = self.oldest.position.wrapping_sub(self.announced);
+        if unannounced >= (self.oldest.ring_size() / REPORTS_PER_LAP) as u64 {
+            self.publish(mapping);
+            self.announced = self.oldest.position;
+            // Below the top level a sender grows instead of waiting.
+            self.made_room |= self.oldest.level == TOP_LEVEL;
+        }
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, mapping: &Mapping) {
+        self.published = self.oldest.position;
+        mapping.control(self.peer.other()).taken.0.ring.store(self.published, Release);
+    }
+
+    /// Lets the sender see that a large ring is empty, so that it can free it.
+    #[inline(always)]
+    pub fn publish_if_empty(&mut self, mapping: &Mapping) {
+        if self.kept == 0 && self.oldest.level > 0 && self.published != self.oldest.position {
+            self.publish(mapping);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The shared file, and the only code that turns offsets into addresses.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+
+use super::layout::{Control, FILE_LEN, RINGS_END, Side};
+use crate::{HEAD_LEN, Head};
+
+/// A view of the start of a connection's file: at least the control page and the rings.
+#[derive(Debug)]
+pub struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the memory is only reached through atomics and raw copies, as another process shares it.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Makes a file that nobody can resize. It is sparse, so its length costs nothing.
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let file = fs::memfd_create("sdp", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, FILE_LEN as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::map(&file)?, file))
+    }
+
+    /// Maps a peer's file, unless touching it could ever raise SIGBUS.
+    pub fn adopt(file: impl AsFd) -> io::Result<Self> {
+        let sealed =
+            fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let ordinary_pages = fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC as fs::FsWord;
+        if !sealed || !ordinary_pages || fs::fstat(&file)?.st_size != FILE_LEN as i64 {
+            let reason = "the peer's shared memory is not a sealed memfd of the agreed size";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, reason));
+        }
+        Self::map(file)
+    }
+
+    fn map(file: impl AsFd) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address that the kernel picks aliases nothing.
+        let base =
+            unsafe { mm::mmap(ptr::null_mut(), RINGS_END, access, MapFlags::SHARED, file, 0) }?;
+        Self::new(base.cast(), RINGS_END)
+    }
+
+    /// A second view, of the whole file. It needs no descriptor, so none is kept for it.
+    pub fn with_arenas(&self) -> io::Result<Self> {
+        let start = self.base.as_ptr().cast();
+        // SAFETY: an old size of zero leaves this mapping alone and makes another of the same file.
+        let base = unsafe { mm::mremap(start, 0, FILE_LEN, MremapFlags::MAYMOVE) }?;
+        Self::new(base.cast(), FILE_LEN)
+    }
+
+    fn new(base: *mut u8, len: usize) -> io::Result<Self> {
+        Ok(Self { base: NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?, len })
+    }
+
+    /// The address of `len` bytes at `offset`.
+    #[inline(always)]
+    pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: just checked to be inside the mapping.
+        unsafe { self.base.add(offset) }
+    }
+
+    /// The offset of `memory`, if it lies inside `within`.
+    pub fn offset_of(&self, memory: NonNull<[u8]>, within: Range<usize>) -> Option<usize> {
+        let offset = memory.addr().get().checked_sub(self.base.addr().get())?;
+        (offset >= within.start && offset + memory.len() <= within.end).then_some(offset)
+    }
+
+    #[inline(always)]
+    pub fn control(&self, side: Side) -> &Control {
+        // SAFETY: the first page holds two of them; they are all atomics, valid in any state.
+        unsafe { self.base.cast::<Control>().add(side as usize).as_ref() }
+    }
+
+    /// The word at `offset`, rounded down to a whole word.
+    #[inline(always)]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: it is inside the mapping and aligned, and an atomic is valid in any state.
+        unsafe { self.at(offset & !7, 8).cast().as_ref() }
+    }
+
+    /// Reads each byte exactly once, so that what is checked is what is used.
+    #[inline(always)]
+    pub fn read_head(&self, offset: usize, head: &mut Head) {
+        let words = self.at(offset & !7, HEAD_LEN).cast::<u64>();
+        for (index, bytes) in head.chunks_exact_mut(8).enumerate() {
+            // SAFETY: the word is inside the mapping and aligned.
+            bytes.copy_from_slice(&unsafe { words.add(index).read_volatile() }.to_ne_bytes());
+        }
+    }
+
+    #[inline(always)]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        let from = self.at(offset, into.len());
+        // SAFETY: both ranges are valid, and no slice points into the mapping. A peer that writes
+        // meanwhile changes only which bytes it sent.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), into.as_mut_ptr(), into.len()) }
+    }
+
+    #[inline(always)]
+    pub fn write(&self, offset: usize, from: &[u8]) {
+        let into = self.at(offset, from.len());
+        // SAFETY: both ranges are valid, and no slice points into the rings.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), into.as_ptr(), from.len()) }
+    }
+
+    /// Starts taking a line away from the peer's cache, so that writing it later need not wait.
+    #[inline(always)]
+    pub fn prefetch_for_write(&self, offset: usize) {
+        let address = self.base.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch changes no state and cannot fault.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+        let _ = address;
+    }
+
+    /// Returns pages to the system, in both processes. They read as zeros afterwards.
+    pub fn discard(&self, range: Range<usize>) -> io::Result<()> {
+        let start = self.at(range.start, range.len()).as_ptr().cast();
+        // SAFETY: the range is inside the mapping, where any content is valid.
+        Ok(unsafe { mm::madvise(start, range.len(), Advice::LinuxRemove) }?)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: every reference into the mapping borrows from `self`.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}

@@ -1,0 +1,27 @@
+//! A queue pair between two processes on one host, with no system call while both are busy.
+//!
+//! An abstract Unix socket named after the port carries the handshake and a sealed memfd. It then
+//! serves as doorbell, and as notice of the peer's death. A Send is copied into a ring in the
+//! mapping, which is the peer's receive memory, so it outlives the process that sent it.
+//!
+//! The peer can write any byte of the mapping at any time. So each end keeps its own positions in
+//! private memory, copies a header out before checking it, and never lends the mapping as a slice.
+
+mod address;
+mod arena;
+mod greeting;
+mod handshake;
+mod inbox;
+mod keys;
+mod layout;
+mod mapping;
+mod outbox;
+mod queue_pair;
+mod waiter;
+mod wake;
+
+pub use address::is_local;
+pub use handshake::{connect, listen};
+pub use queue_pair::ShmQueuePair;
+pub use waiter::{Awaited, Waiter};
+pub use wake::Armed;

@@ -1,0 +1,189 @@
+//! The sending end of a ring and its lane.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::layout::*;
+use super::mapping::Mapping;
+use crate::HEAD_LEN;
+
+/// From this length a body starts on its own cache line, which makes both copies faster.
+const ALIGNED_FROM: usize = 1024;
+
+/// How far ahead of the next record its successors' lines are claimed.
+const PREFETCH_DISTANCE: usize = 1024;
+
+/// The most that goes before a message in its record.
+const MAX_START: usize = LINE;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Outbox {
+    side: Side,
+    next: Cursor,
+    number: u32,
+    /// Records may be written up to here. The line at which they end must stay free for a mark.
+    limit: u64,
+    /// Where this level's ring was entered. What the peer has yet to take before it is elsewhere.
+    entered: u64,
+    lane_sent: u32,
+    /// The peer's progress, when last read.
+    taken: (u64, u32),
+    position_at_last_trim: u64,
+}
+
+#[inline(always)]
+fn space_for(len: usize) -> usize {
+    record_len(if len >= ALIGNED_FROM { MAX_START } else { 8 }, len) + LINE
+}
+
+impl Outbox {
+    pub fn new(side: Side) -> Self {
+        Self {
+            side,
+            next: Cursor::start(side),
+            number: 0,
+            limit: RING_SIZES[0] as u64,
+            entered: 0,
+            lane_sent: 0,
+            taken: (0, 0),
+            position_at_last_trim: 0,
+        }
+    }
+
+    pub fn is_grown(&self) -> bool {
+        self.next.level > 0
+    }
+
+    pub fn peer_progress_seen(&self) -> (u64, u32) {
+        self.taken
+    }
+
+    /// Sends the next caller down the slow path.
+    pub fn forget_room(&mut self) {
+        self.limit = 0;
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self, len: usize) -> bool {
+        len <= MAX_RECORD && self.next.position + space_for(len) as u64 <= self.limit
+    }
+
+    fn refresh(&mut self, mapping: &Mapping) {
+        let taken = &mapping.control(self.side.other()).taken.0;
+        self.taken = (taken.ring.load(Acquire), taken.lane.load(Acquire));
+    }
+
+    fn free_end(&self) -> u64 {
+        self.taken.0.clamp(self.entered, self.next.position) + self.next.ring_size() as u64
+    }
+
+    /// Looks at the peer's progress, and wraps or grows. Returns the length that now fits, or zero.
+    pub fn make_room(&mut self, mapping: &Mapping, wanted: usize) -> usize {
+        let len = wanted.min(MAX_RECORD);
+        let space = space_for(len);
+        self.refresh(mapping);
+        let lap_end = self.next.position + self.next.left_in_lap() as u64;
+        let suits = |level: usize| space <= RING_SIZES[level] / 2;
+        let level = self.next.level;
+        if suits(level) && self.next.position + space as u64 <= lap_end.min(self.free_end()) {
+        } else if suits(level) && lap_end + space as u64 <= self.free_end() {
+            self.jump(mapping, level);
+        } else if let Some(larger) = (level + 1..=TOP_LEVEL).find(|&level| suits(level)) {
+            self.jump(mapping, larger);
+        } else {
+            return 0;
+        }
+        self.limit = self.free_end().min(self.next.position + self.next.left_in_lap() as u64);
+        len
+    }
+
+    fn jump(&mut self, mapping: &Mapping, level: usize) {
+        let target = self.next.jumped(self.side, level);
+        if level != self.next.level {
+            self.entered = target.position;
+        }
+        self.publish(mapping, Mark::jump(self.number, level), target);
+    }
+
+    /// Marks the record at the cursor as ready, and moves on to `following`.
+    #[inline(always)]
+    fn publish(&mut self, mapping: &Mapping, mark: Mark, following: Cursor) {
+        let here = self.next.offset(0);
+        (self.next, self.number) = (following, self.number.wrapping_add(1));
+        self.unmark_next(mapping);
+        mapping.word(here).store(mark.0, Release);
+    }
+
+    /// Old payload could look like the next mark. Testing is cheaper than always clearing, which
+    /// would take the line from the peer's cache twice.
+    #[inline(always)]
+    fn unmark_next(&self, mapping: &Mapping) {
+        let word = mapping.word(self.next.offset(0));
+        if Mark(word.load(Relaxed)).is_ready_as(self.number) {
+            word.store(0, Relaxed);
+        }
+    }
+
+    /// There is room for the message.
+    #[inline(always)]
+    pub fn send(&mut self, mapping: &Mapping, head: &[u8], body: &[u8]) {
+        let len = head.len() + body.len();
+        let start = if len >= ALIGNED_FROM { (MAX_START - head.len()) & !7 } else { 8 };
+        let (offset, size) = (self.next.offset(0) + start, record_len(start, len));
+        // The peer may be polling the first line, so that is written last, in one burst.
+        mapping.write(offset + head.len(), body);
+        mapping.write(offset, head);
+        let mut following = self.next;
+        following.position += size as u64;
+        self.publish(mapping, Mark::message(self.number, start, len), following);
+        if size <= PREFETCH_DISTANCE {
+            for ahead in (PREFETCH_DISTANCE - size..PREFETCH_DISTANCE).step_by(LINE) {
+                mapping.prefetch_for_write(self.next.offset(ahead + LINE));
+            }
+        }
+    }
+
+    fn lane_slot<'a>(&mut self, mapping: &'a Mapping) -> Option<&'a LaneSlot> {
+        let is_full =
+            |this: &Self| this.lane_sent.wrapping_sub(this.taken.1) as usize >= LANE_SLOTS;
+        if is_full(self) {
+            self.refresh(mapping);
+        }
+        let slot = &mapping.control(self.side).lane[self.lane_sent as usize % LANE_SLOTS];
+        (!is_full(self)).then_some(slot)
+    }
+
+    fn publish_in_lane(&mut self, slot: &LaneSlot, mark: Mark) {
+        slot.before.store(self.number, Relaxed);
+        slot.mark.store(mark.0, Release);
+        self.lane_sent = self.lane_sent.wrapping_add(1);
+    }
+
+    pub fn send_brief(&mut self, mapping: &Mapping, message: &[u8]) -> bool {
+        let Some(slot) = self.lane_slot(mapping) else { return false };
+        let mut padded = [0; HEAD_LEN];
+        padded[..message.len()].copy_from_slice(message);
+        for (word, bytes) in slot.message.iter().zip(padded.as_chunks().0) {
+            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        }
+        self.publish_in_lane(slot, Mark::message(self.lane_sent, 0, message.len()));
+        true
+    }
+
+    /// Returns to the small ring and frees the large ones, if the peer has taken everything and
+    /// nothing was sent since the last call. Only their writer frees them, so nothing races.
+    pub fn trim(&mut self, mapping: &Mapping) {
+        self.refresh(mapping);
+        let idle_since = std::mem::replace(&mut self.position_at_last_trim, self.next.position);
+        if !self.is_grown() || idle_since != self.next.position || self.taken.0 != idle_since {
+            return;
+        }
+        let Some(slot) = self.lane_slot(mapping) else { return };
+        self.next = self.next.jumped(self.side, 0);
+        self.entered = self.next.position;
+        self.forget_room();
+        self.unmark_next(mapping);
+        self.publish_in_lane(slot, Mark::jump(self.lane_sent, 0));
+        // If this fails, the pages merely stay.
+        let _ = mapping.discard(self.side.large_rings());
+    }
+}

@@ -1,0 +1,364 @@
+//! The rings, the keys and the doorbell, joined into a queue pair.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags, UCred};
+
+use super::inbox::Inbox;
+use super::keys::{Keys, TransferError};
+use super::layout::Side;
+use super::mapping::Mapping;
+use super::outbox::Outbox;
+use super::waiter::{Awaited, Waiter, wake_all};
+use super::wake::{Duties, News};
+use crate::*;
+
+/// A socket holds a few hundred single bytes, so an honest peer never leaves this many.
+const DOORBELL_FLOOD: usize = 2048;
+
+/// One end of a shared-memory connection.
+///
+/// Dropping it closes this process's handles only; the peer sees a disconnect when no process has
+/// them any more.
+#[derive(Debug)]
+pub struct ShmQueuePair {
+    mapping: Arc<Mapping>,
+    side: Side,
+    outbox: Outbox,
+    inbox: Inbox,
+    receive_count: u32,
+    receive_size: u32,
+    /// Why nothing more will be sent. Messages that are in the mapping still arrive.
+    stopped: Option<Fault>,
+    /// The mapping makes no sense, so nothing more arrives either.
+    broken: bool,
+    socket: OwnedFd,
+    keys: Keys,
+    costs: Costs,
+}
+
+impl ShmQueuePair {
+    pub(super) fn new(
+        mapping: Mapping,
+        side: Side,
+        socket: OwnedFd,
+        peer: Option<UCred>,
+        config: &QueueConfig,
+    ) -> Self {
+        Self {
+            mapping: Arc::new(mapping),
+            side,
+            outbox: Outbox::new(side),
+            inbox: Inbox::new(side.other()),
+            receive_count: config.receive_count,
+            receive_size: config.receive_size,
+            stopped: None,
+            broken: false,
+            socket,
+            keys: Keys::new(side, peer),
+            costs: Costs::default(),
+        }
+    }
+
+    /// A handle for waiting without holding this queue pair.
+    pub fn waiter(&self) -> Waiter {
+        Waiter { mapping: self.mapping.clone(), side: self.side }
+    }
+
+    /// What to watch after a poll has found nothing; with `room`, also after a Send was refused.
+    #[inline(always)]
+    pub fn awaited(&self, room: bool) -> Awaited {
+        let (record, lane) = self.inbox.awaited();
+        Awaited { record, lane, room: room.then(|| self.outbox.peer_progress_seen()) }
+    }
+
+    /// Whether [`trim`](QueuePair::trim) has memory to give back.
+    #[inline(always)]
+    pub fn is_grown(&self) -> bool {
+        self.outbox.is_grown()
+    }
+
+    /// The whole shared memory but the arenas, for tests that play a peer who scribbles on it.
+    pub fn raw_mapping(&self) -> NonNull<[u8]> {
+        let len = super::layout::RINGS_END;
+        NonNull::slice_from_raw_parts(self.mapping.at(0, len), len)
+    }
+
+    #[inline(always)]
+    fn announce(&mut self, news: News) {
+        if let Some(duties) = self.mapping.control(self.side.other()).wake.0.announce(news) {
+            self.perform(duties);
+        }
+    }
+
+    #[cold]
+    fn perform(&mut self, duties: Duties) {
+        if duties.closed {
+            return self.stop(Fault::Disconnected);
+        }
+        if duties.wake_sleepers {
+            self.costs.doorbells += 1;
+            wake_all(&self.mapping.control(self.side.other()).wake.0);
+        }
+        if duties.ring {
+            self.nudge();
+        }
+    }
+
+    fn stop(&mut self, fault: Fault) {
+        self.stopped.get_or_insert(fault);
+        self.outbox.forget_room();
+    }
+
+    /// Ends the connection because of something that the peer did.
+    #[cold]
+    fn reject(&mut self, fault: Fault) -> Fault {
+        self.disconnect();
+        (self.stopped, self.broken) = (Some(fault), true);
+        fault
+    }
+
+    #[inline(always)]
+    fn take_arrival(&mut self, head: &mut Head) -> Result<Option<Arrival>, Fault> {
+        let posted = self.posted();
+        match self.inbox.poll(&self.mapping, head) {
+            Ok(Some(_)) if posted == 0 => Err(self.reject(Fault::ReceiverNotReady)),
+            Ok(Some(arrival)) if arrival.len > self.receive_size as usize => {
+                Err(self.reject(Fault::MessageTooLong))
+            }
+            Ok(arrival) => Ok(arrival),
+            Err(fault) => Err(self.reject(fault)),
+        }
+    }
+
+    /// The peer's last messages were published before it left, so one more look finds them all.
+    #[cold]
+    fn poll_after_stop(&mut self, head: &mut Head) -> Result<Option<Arrival>, Fault> {
+        self.stop(Fault::Disconnected);
+        let arrival = if self.broken { None } else { self.take_arrival(head)? };
+        arrival.map(Some).ok_or(self.stopped.unwrap_or(Fault::Disconnected))
+    }
+
+    /// True if there may be more to drain.
+    fn drain_socket(&mut self) -> bool {
+        match net::recv(&self.socket, &mut [0; DOORBELL_FLOOD], RecvFlags::DONTWAIT) {
+            Ok((1..DOORBELL_FLOOD, _)) => return true,
+            Ok((DOORBELL_FLOOD.., _)) => {
+                self.reject(Fault::Corrupt("the doorbell was flooded"));
+            }
+            Err(Errno::AGAIN) => {}
+            Ok(_) | Err(_) => self.stop(Fault::Disconnected),
+        }
+        false
+    }
+
+    fn transfer(
+        &mut self,
+        local: NonNull<[u8]>,
+        remote: Remote,
+        write: bool,
+    ) -> Result<(), PostError> {
+        // SAFETY: whoever registered the region vouched for it.
+        match unsafe { self.keys.transfer(&self.mapping, local, remote, write) } {
+            Ok(()) => Ok(()),
+            Err(TransferError::Refused(error)) => Err(PostError::Refused(error)),
+            Err(TransferError::Denied) => {
+                // A peer that leaves revokes its keys, and has still said why in its last messages.
+                if self.mapping.control(self.side.other()).wake.0.is_closed() {
+                    self.stop(Fault::Disconnected);
+                } else {
+                    self.reject(Fault::RemoteAccess);
+                }
+                Err(PostError::Stopped)
+            }
+        }
+    }
+}
+
+fn part(region: &Region, range: Range<usize>) -> NonNull<[u8]> {
+    assert!(range.start <= range.end && range.end <= region.len);
+    // SAFETY: just checked to be inside the region.
+    NonNull::slice_from_raw_parts(unsafe { region.start.add(range.start) }, range.len())
+}
+
+impl QueuePair for ShmQueuePair {
+    fn properties(&self) -> Properties {
+        Properties::of(Kind::Shm)
+    }
+
+    fn costs(&self) -> Costs {
+        self.costs
+    }
+
+    #[inline(always)]
+    fn send_room(&mut self, wanted: usize) -> usize {
+        if self.outbox.has_room(wanted) {
+            wanted
+        } else if self.stopped.is_some() {
+            0
+        } else {
+            self.outbox.make_room(&self.mapping, wanted)
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, head: &[u8], body: &[u8]) {
+        self.outbox.send(&self.mapping, head, body);
+        self.announce(News::MESSAGE);
+    }
+
+    fn send_brief(&mut self, message: &[u8]) -> bool {
+        if self.stopped.is_some() {
+            return true;
+        }
+        let sent = self.outbox.send_brief(&self.mapping, message);
+        if sent {
+            self.announce(News::MESSAGE);
+        }
+        sent
+    }
+
+    fn post(&mut self, work: Work<'_>) -> Result<Ticket, PostError> {
+        if self.stopped.is_some() {
+            return Err(PostError::Stopped);
+        }
+        match work {
+            Work::Send(head, region, range) => {
+                let len = head.len() + range.len();
+                if self.send_room(len) < len {
+                    return Err(PostError::Busy);
+                }
+                // SAFETY: whoever registered the region vouched for it, and the bytes are only
+                // copied, never looked at.
+                self.send(head, unsafe { part(region, range).as_ref() });
+            }
+            Work::Read(region, range, remote) => {
+                self.transfer(part(region, range), remote, false)?
+            }
+            Work::Write(region, range, remote) => {
+                self.transfer(part(region, range), remote, true)?
+            }
+            Work::Probe => {}
+        }
+        Ok(Ticket::default())
+    }
+
+    #[inline(always)]
+    fn completed(&mut self) -> Ticket {
+        Ticket::default()
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        self.inbox.publish_if_empty(&self.mapping);
+        if self.inbox.made_room {
+            self.inbox.made_room = false;
+            self.announce(News::ROOM);
+        }
+    }
+
+    #[inline(always)]
+    fn poll_receive(&mut self, head: &mut Head) -> Result<Option<Arrival>, Fault> {
+        if self.stopped.is_none() {
+            let arrival = self.take_arrival(head)?;
+            if arrival.is_some() || !self.mapping.control(self.side.other()).wake.0.is_closed() {
+                return Ok(arrival);
+            }
+        }
+        self.poll_after_stop(head)
+    }
+
+    fn discard_newest(&mut self) {
+        self.inbox.discard_newest(&self.mapping);
+    }
+
+    #[inline(always)]
+    fn open_oldest(&mut self) -> Result<usize, Fault> {
+        self.inbox.open_oldest(&self.mapping).map_err(|fault| self.reject(fault))
+    }
+
+    #[inline(always)]
+    fn copy_oldest(&mut self, offset: usize, into: &mut [u8]) {
+        self.inbox.copy_oldest(&self.mapping, offset, into);
+    }
+
+    #[inline(always)]
+    fn release_oldest(&mut self) {
+        self.inbox.release_oldest(&self.mapping);
+    }
+
+    #[inline(always)]
+    fn posted(&self) -> u32 {
+        self.receive_count.saturating_sub(self.inbox.kept())
+    }
+
+    fn grow_receives(&mut self, count: u32, size: u32) -> io::Result<()> {
+        self.receive_count = self.receive_count.max(count);
+        self.receive_size = self.receive_size.max(size);
+        Ok(())
+    }
+
+    fn receive_size(&self) -> u32 {
+        self.receive_size
+    }
+
+    fn allocate(&mut self, len: usize) -> io::Result<Block> {
+        self.keys.allocate(&self.mapping, len)
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>, access: Access) -> io::Result<Region> {
+        let region = self.keys.register(&self.mapping, memory, access)?;
+        self.costs.live_regions += 1;
+        Ok(region)
+    }
+
+    fn deregister(&mut self, region: Region) -> Ticket {
+        self.keys.deregister(&self.mapping, region);
+        self.costs.live_regions -= 1;
+        Ticket::default()
+    }
+
+    fn disconnect(&mut self) {
+        self.mapping.control(self.side).wake.0.close();
+        if self.costs.live_regions > 0 {
+            self.keys.revoke_all(&self.mapping);
+        }
+        self.stop(Fault::Disconnected);
+        self.announce(News::ANY);
+    }
+
+    fn arm(&mut self, room: bool) {
+        self.mapping.control(self.side).wake.0.arm_doorbell(room);
+    }
+
+    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn answer_doorbell(&mut self) {
+        self.costs.events += u64::from(self.drain_socket());
+    }
+
+    /// The doorbell is the lifeline too: the peer's death shows behind its last rings.
+    fn answer_lifeline(&mut self) {
+        let _ = self.drain_socket() && self.drain_socket();
+    }
+
+    fn nudge(&mut self) {
+        self.costs.doorbells += 1;
+        // A full socket has rung already, and a closed one is noticed by reading it.
+        let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    fn trim(&mut self) -> bool {
+        if self.stopped.is_none() {
+            self.outbox.trim(&self.mapping);
+        }
+        self.stopped.is_none() && self.is_grown()
+    }
+}

@@ -1,0 +1,75 @@
+//! Waiting on a queue pair without holding it, so that other threads can use it meanwhile.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::thread::futex;
+
+use super::layout::{Mark, Side};
+use super::mapping::Mapping;
+use super::wake::{Armed, News, WakeWord};
+
+/// Where the next event would show, as of the moment that this was taken.
+#[derive(Clone, Copy, Debug)]
+pub struct Awaited {
+    pub(super) record: (usize, u32),
+    pub(super) lane: (usize, u32),
+    /// How far the peer was known to have come, if the queue pair has been busy since.
+    pub(super) room: Option<(u64, u32)>,
+}
+
+/// Spins and sleeps for one end of a connection.
+#[derive(Clone, Debug)]
+pub struct Waiter {
+    pub(super) mapping: Arc<Mapping>,
+    pub(super) side: Side,
+}
+
+impl Waiter {
+    /// Whether polling is likely to find something now.
+    #[inline(always)]
+    pub fn has_news(&self, awaited: &Awaited) -> bool {
+        let peer = self.mapping.control(self.side.other());
+        let taken = &peer.taken.0;
+        Mark(self.mapping.word(awaited.record.0).load(Relaxed)).is_ready_as(awaited.record.1)
+            || Mark(peer.lane[awaited.lane.0].mark.load(Relaxed)).is_ready_as(awaited.lane.1)
+            || peer.wake.0.is_closed()
+            || awaited
+                .room
+                .is_some_and(|seen| seen != (taken.ring.load(Relaxed), taken.lane.load(Relaxed)))
+    }
+
+    fn word(&self) -> &WakeWord {
+        &self.mapping.control(self.side).wake.0
+    }
+
+    /// Asks to be woken by a message, and with `room` also by room. Poll once more, then sleep.
+    pub fn arm(&self, room: bool) -> Armed {
+        self.word().arm_sleep(room)
+    }
+
+    /// Sleeps until a wake-up or the timeout. As in `recv`, a signal gives `Interrupted`, unless its
+    /// handler has SA_RESTART and there is no timeout.
+    pub fn sleep(&self, armed: Armed, timeout: Option<Duration>) -> io::Result<()> {
+        let timeout = timeout.and_then(|timeout| futex::Timespec::try_from(timeout).ok());
+        match futex::wait(&self.word().0, futex::Flags::empty(), armed.0, timeout.as_ref()) {
+            Err(Errno::INTR) => Err(io::ErrorKind::Interrupted.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Wakes this end's own sleepers.
+    pub fn wake(&self) {
+        // Unconditional, because the peer may have cleared their bits.
+        let _ = self.word().announce(News::LOCAL);
+        wake_all(self.word());
+    }
+}
+
+pub(super) fn wake_all(word: &WakeWord) {
+    // It can fail only for an address that is not mapped.
+    let _ = futex::wake(&word.0, futex::Flags::empty(), i32::MAX as u32);
+}
