@@ -1,12 +1,12 @@
 //! The fabrics that run on this host, with real descriptors.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use sdp_fabric::{Established, Handshake, Kind, Listener, QueueConfig, Step, verbs};
+use sdp_fabric::{Established, Handshake, Kind, Listener, QueueConfig, Step, shm, verbs};
 
 use crate::rig::{Fabric, PATIENCE, Rig};
 
@@ -22,6 +22,10 @@ pub fn is_readable(fds: &[BorrowedFd<'_>], limit: Duration) -> bool {
 }
 
 impl Host {
+    pub fn shm() -> Self {
+        Self { kind: Kind::Shm, address: Ipv4Addr::LOCALHOST.into() }
+    }
+
     pub fn verbs() -> Self {
         let address = std::env::var("SDP_TEST_ADDRESS").expect("SDP_TEST_ADDRESS must be set");
         Self {
@@ -32,7 +36,10 @@ impl Host {
 
     pub fn listen(&self, port: u16, backlog: u32) -> io::Result<Box<dyn Listener>> {
         let address = SocketAddr::new(self.address, port);
-        verbs::listen(address, backlog)
+        match self.kind {
+            Kind::Shm => shm::listen(address, backlog),
+            _ => verbs::listen(address, backlog),
+        }
     }
 
     pub fn connect(
@@ -41,7 +48,10 @@ impl Host {
         queues: &QueueConfig,
         private_data: impl FnOnce(SocketAddr) -> Vec<u8> + Send + 'static,
     ) -> io::Result<Box<dyn Handshake>> {
-        verbs::connect(None, to, queues, private_data)
+        match self.kind {
+            Kind::Shm => shm::connect(None, to, queues, private_data),
+            _ => verbs::connect(None, to, queues, private_data),
+        }
     }
 }
 

@@ -97,6 +97,10 @@ mod unkind_sim {
     queue_pair_cases!(model());
 }
 
+mod shm {
+    host_cases!(crate::host::Host::shm());
+}
+
 mod verbs {
     host_cases!(
         crate::host::Host::verbs(),

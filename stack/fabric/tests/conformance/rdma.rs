@@ -1,6 +1,6 @@
 //! Work on registered memory.
 
-use sdp_fabric::{Access, HEAD_LEN, Remote, Ticket, Work};
+use sdp_fabric::{Access, HEAD_LEN, Kind, Remote, Ticket, Work};
 
 use crate::rig::{A, B, Fabric, Origin, Rig, pattern};
 
@@ -193,8 +193,11 @@ pub fn costs_count_work_and_regions(fabric: &impl Fabric) {
     rig.send(A, &[0; 100]);
     let during = rig.ends[A].costs();
     assert_eq!(during.live_regions, before.live_regions + 1);
-    assert!(during.registrations > before.registrations, "{during:?}");
-    assert!(during.work_requests > before.work_requests, "{during:?}");
+    // Shared memory has no adapter to charge.
+    if rig.ends[A].properties().kind != Kind::Shm {
+        assert!(during.registrations > before.registrations, "{during:?}");
+        assert!(during.work_requests > before.work_requests, "{during:?}");
+    }
     rig.deregister(A, region);
     assert_eq!(rig.ends[A].costs().live_regions, before.live_regions);
 }
