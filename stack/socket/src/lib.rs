@@ -1,1 +1,51 @@
-//! Sockets Direct Protocol streams.
+//! Sockets Direct Protocol streams: the API of [`std::net`], over RDMA or shared memory.
+//!
+//! A program that uses `TcpListener` and `TcpStream` changes two type names.
+//!
+//! ```
+//! use std::io::{Read, Write};
+//! use sockets_direct::{SdpListener, SdpStream};
+//!
+//! let listener = SdpListener::bind("127.0.0.1:0")?;
+//! let mut client = SdpStream::connect(listener.local_addr()?)?;
+//! client.write_all(b"hello")?;
+//! drop(client);
+//!
+//! let mut text = String::new();
+//! listener.accept()?.0.read_to_string(&mut text)?;
+//! assert_eq!(text, "hello");
+//! # Ok::<(), std::io::Error>(())
+//! ```
+//!
+//! A [`Builder`] or the `SDP_*` variables choose the fabric and tune it. For many connections, see
+//! [`poll`]; listeners and streams are also [`mio`] sources.
+
+mod background;
+mod buffer;
+mod builder;
+mod connection;
+pub mod engine;
+mod environment;
+mod group;
+mod info;
+mod lifecycle;
+mod listener;
+mod mio_source;
+pub mod policy;
+pub mod poll;
+mod readiness;
+mod settings;
+mod spin;
+mod stats;
+mod stream;
+mod transfer;
+
+pub use buffer::Buffer;
+pub use builder::Builder;
+pub use info::{Info, State};
+pub use listener::{Incoming, SdpListener};
+pub use readiness::Readiness;
+pub use settings::{InvalidSetting, Path, Profile, RecvPoll, Transport};
+pub use spin::pin_to_core;
+pub use stats::{Fallbacks, MessageCounts, PathBytes, Stats};
+pub use stream::SdpStream;

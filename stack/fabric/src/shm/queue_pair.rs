@@ -77,6 +77,11 @@ impl ShmQueuePair {
         Awaited { record, lane, room: room.then(|| self.outbox.peer_progress_seen()) }
     }
 
+    /// Whether the peer has yet to ring since [`arm`](QueuePair::arm).
+    pub fn is_armed(&self) -> bool {
+        self.mapping.control(self.side).wake.0.is_doorbell_armed()
+    }
+
     /// Whether [`trim`](QueuePair::trim) has memory to give back.
     #[inline(always)]
     pub fn is_grown(&self) -> bool {

@@ -21,6 +21,14 @@ pub struct Awaited {
     pub(super) room: Option<(u64, u32)>,
 }
 
+impl Awaited {
+    /// Whether room to send counts as news.
+    #[inline(always)]
+    pub fn includes_room(&self) -> bool {
+        self.room.is_some()
+    }
+}
+
 /// Spins and sleeps for one end of a connection.
 #[derive(Clone, Debug)]
 pub struct Waiter {

@@ -67,6 +67,10 @@ impl WakeWord {
         Armed(value)
     }
 
+    pub fn is_doorbell_armed(&self) -> bool {
+        self.0.load(Ordering::Relaxed) & RING != 0
+    }
+
     pub fn close(&self) {
         self.0.fetch_or(CLOSED, Ordering::Release);
     }

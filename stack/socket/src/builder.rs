@@ -1,0 +1,245 @@
+//! Settings for new listeners and streams.
+
+use std::fmt;
+use std::io;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sdp_fabric::Kind;
+
+use crate::connection::Connection;
+use crate::engine::{Tuning, misuse};
+use crate::environment::{self as env, fill};
+use crate::group::Group;
+use crate::policy::{CreditPolicy, PathPolicy};
+use crate::poll::Remote;
+use crate::{Path, Profile, RecvPoll, SdpListener, SdpStream, Transport};
+
+const BUFFER_COUNTS: RangeInclusive<u32> = sdp_proto::MIN_BUFFER_COUNT..=u16::MAX as u32;
+const BUFFER_SIZES: RangeInclusive<u32> = 64..=1 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A forced path waits longer for its reader than one that was merely chosen.
+const FORCED_PATIENCE_ON_ADAPTERS: Duration = Duration::from_secs(1);
+
+/// Settings for new listeners and streams. A listener's streams get the listener's settings.
+///
+/// What is not set here comes from the variable that each method names, and then from the fabric's
+/// default. A bad value is an `InvalidInput` error that names it.
+///
+/// ```
+/// use sockets_direct::{Builder, RecvPoll, Transport};
+///
+/// let builder = Builder::new().transport(Transport::Shm).recv_poll(RecvPoll::Off);
+/// let listener = builder.bind("[::1]:0").or_else(|_| builder.bind("127.0.0.1:0"))?;
+/// let stream = builder.connect(listener.local_addr()?)?;
+/// assert_eq!(stream.info()?.recv_poll, RecvPoll::Off);
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder {
+    pub(crate) transport: Option<Transport>,
+    pub(crate) source: Option<IpAddr>,
+    pub(crate) recv_poll: Option<RecvPoll>,
+    pub(crate) backlog: Option<u32>,
+    pub(crate) groups: Vec<Arc<Group>>,
+    buffer_count: Option<u32>,
+    buffer_size: Option<u32>,
+    path: Option<Path>,
+    bzcopy_threshold: Option<Option<usize>>,
+    zcopy_threshold: Option<Option<usize>>,
+    profile: Option<Profile>,
+    keepalive: Option<Option<Duration>>,
+    cancel_timeout: Option<Duration>,
+    experimental: Option<bool>,
+    credit_policy: Option<Arc<dyn CreditPolicy>>,
+    path_policy: Option<Arc<dyn PathPolicy>>,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(self, $name: $type) -> Self {
+            Self { $name: Some($name), ..self }
+        }
+    )*};
+}
+
+impl Builder {
+    /// A builder with nothing set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// The fabric. `SDP_TRANSPORT`.
+        transport: Transport;
+        /// The address to connect from, which on `verbs` picks the adapter. `SDP_SOURCE`.
+        source: IpAddr;
+        /// How long blocking calls spin. `SDP_RECV_POLL`.
+        recv_poll: RecvPoll;
+        /// Connections that may wait for `accept`; later ones wait to connect. The default is 128.
+        backlog: u32;
+        /// A fixed number of receive buffers, at least 3. `SDP_BUFFER_COUNT`.
+        buffer_count: u32;
+        /// A fixed size of receive buffers, header included: 64 bytes to 1 MiB. `SDP_BUFFER_SIZE`.
+        buffer_size: u32;
+        /// One data path for every write. For Write ZCopy, set it at both ends. `SDP_PATH`.
+        path: Path;
+        /// Larger writes use BZCopy; `None` is never. `SDP_BZCOPY_THRESHOLD`.
+        bzcopy_threshold: Option<usize>;
+        /// Larger writes use ZCopy; `None` is never. `SDP_ZCOPY_THRESHOLD`.
+        zcopy_threshold: Option<usize>;
+        /// Which messages may be sent. `SDP_PROFILE`.
+        profile: Profile;
+        /// Probes the peer after this long without traffic. `SDP_KEEPALIVE`.
+        keepalive: Option<Duration>;
+        /// How long a peer may leave a SrcAvailCancel unanswered before the connection is reset.
+        /// The default is 60 s. `SDP_CANCEL_TIMEOUT`.
+        cancel_timeout: Duration;
+        /// Whether messages with experimental MIDs are accepted. Otherwise they end the connection.
+        experimental: bool;
+    }
+
+    /// Replaces the rule for credit updates.
+    pub fn credit_policy(self, policy: impl CreditPolicy + 'static) -> Self {
+        Self { credit_policy: Some(Arc::new(policy)), ..self }
+    }
+
+    /// Replaces the choice of data path.
+    pub fn path_policy(self, policy: impl PathPolicy + 'static) -> Self {
+        Self { path_policy: Some(Arc::new(policy)), ..self }
+    }
+
+    /// On `verbs`, makes connections share the completion queues of these loops, taking turns.
+    pub fn poll_loop<T>(self, loops: &[Remote<T>]) -> Self {
+        Self { groups: loops.iter().map(Remote::group).collect(), ..self }
+    }
+
+    /// Listens on the first of the addresses that can be bound.
+    pub fn bind(&self, addresses: impl ToSocketAddrs) -> io::Result<SdpListener> {
+        let settings = self.resolved()?;
+        first_success(addresses, |address| SdpListener::open(address, settings.clone()))
+    }
+
+    /// Connects to the first of the addresses that answers within 30 s.
+    pub fn connect(&self, addresses: impl ToSocketAddrs) -> io::Result<SdpStream> {
+        let settings = self.resolved()?;
+        first_success(addresses, |address| Connection::connect(address, &settings, CONNECT_TIMEOUT))
+    }
+
+    /// Connects, or gives `TimedOut`.
+    pub fn connect_timeout(
+        &self,
+        address: &SocketAddr,
+        timeout: Duration,
+    ) -> io::Result<SdpStream> {
+        if timeout.is_zero() {
+            return Err(misuse("cannot set a 0 duration timeout"));
+        }
+        Connection::connect(*address, &*self.resolved()?, timeout)
+    }
+
+    /// Starts to connect, and returns a non-blocking stream. It becomes writable when the attempt is
+    /// over; [`SdpStream::take_error`] then says whether it failed.
+    pub fn connect_nonblocking(&self, address: SocketAddr) -> io::Result<SdpStream> {
+        Connection::connect_in_background(address, &*self.resolved()?, CONNECT_TIMEOUT)
+    }
+
+    /// These settings for an [`Engine`](crate::engine::Engine) on a fabric of this kind.
+    pub fn tuning(&self, kind: Kind) -> io::Result<Tuning> {
+        Ok(self.resolved()?.resolved_tuning(kind))
+    }
+
+    /// A checked copy, with the environment applied.
+    fn resolved(&self) -> io::Result<Arc<Self>> {
+        let mut this = self.clone();
+        fill(&mut this.transport, "SDP_TRANSPORT", str::parse)?;
+        fill(&mut this.source, "SDP_SOURCE", env::described("an IP address"))?;
+        fill(&mut this.recv_poll, "SDP_RECV_POLL", str::parse)?;
+        fill(&mut this.buffer_count, "SDP_BUFFER_COUNT", env::described("a count"))?;
+        fill(&mut this.buffer_size, "SDP_BUFFER_SIZE", env::size)?;
+        fill(&mut this.path, "SDP_PATH", str::parse)?;
+        fill(&mut this.bzcopy_threshold, "SDP_BZCOPY_THRESHOLD", env::threshold)?;
+        fill(&mut this.zcopy_threshold, "SDP_ZCOPY_THRESHOLD", env::threshold)?;
+        fill(&mut this.profile, "SDP_PROFILE", str::parse)?;
+        fill(&mut this.keepalive, "SDP_KEEPALIVE", env::period)?;
+        fill(&mut this.cancel_timeout, "SDP_CANCEL_TIMEOUT", env::time)?;
+        check_range("the buffer count (SDP_BUFFER_COUNT)", this.buffer_count, BUFFER_COUNTS)?;
+        check_range("the buffer size (SDP_BUFFER_SIZE)", this.buffer_size, BUFFER_SIZES)?;
+        if this.keepalive.flatten().is_some_and(|period| period.is_zero()) {
+            return Err(misuse("the keepalive period (SDP_KEEPALIVE) cannot be zero"));
+        }
+        if (this.profile, this.path) == (Some(Profile::Legacy), Some(Path::WriteZCopy)) {
+            return Err(misuse(
+                "the legacy profile (SDP_PROFILE) has no write-zcopy path (SDP_PATH)",
+            ));
+        }
+        Ok(Arc::new(this))
+    }
+
+    pub(crate) fn resolved_tuning(&self, kind: Kind) -> Tuning {
+        let mut plain = Tuning::defaults(kind).plain;
+        if let Some(count) = self.buffer_count {
+            (plain.buffer_count, plain.max_buffer_count) = (count, count);
+        }
+        if let Some(size) = self.buffer_size {
+            (plain.buffer_size, plain.max_buffer_size) = (size, size);
+        }
+        if let Some(threshold) = self.bzcopy_threshold {
+            plain.bzcopy_threshold = threshold.unwrap_or(usize::MAX);
+        }
+        if let Some(threshold) = self.zcopy_threshold {
+            plain.set_zcopy_threshold(threshold);
+        }
+        plain.path = self.path.unwrap_or_default();
+        if plain.path != Path::Auto && kind != Kind::Shm {
+            plain.patience = FORCED_PATIENCE_ON_ADAPTERS;
+        }
+        plain.profile = self.profile.unwrap_or_default();
+        plain.keepalive = self.keepalive.flatten();
+        plain.cancel_timeout = self.cancel_timeout.unwrap_or(plain.cancel_timeout);
+        plain.experimental = self.experimental.unwrap_or(false);
+        Tuning {
+            plain,
+            credit_policy: self.credit_policy.clone(),
+            path_policy: self.path_policy.clone(),
+        }
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Builder");
+        fields.field("transport", &self.transport).field("path", &self.path);
+        fields.field("recv_poll", &self.recv_poll).finish_non_exhaustive()
+    }
+}
+
+fn check_range(name: &str, value: Option<u32>, range: RangeInclusive<u32>) -> io::Result<()> {
+    match value.filter(|value| !range.contains(value)) {
+        Some(value) => Err(misuse(format!(
+            "{name} is {value}, but it must be from {} to {}",
+            range.start(),
+            range.end()
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn first_success<T>(
+    addresses: impl ToSocketAddrs,
+    mut attempt: impl FnMut(SocketAddr) -> io::Result<T>,
+) -> io::Result<T> {
+    let mut last_error = None;
+    for address in addresses.to_socket_addrs()? {
+        match attempt(address) {
+            Ok(made) => return Ok(made),
+            Err(error) => last_error = Some(error),
+        }
+    }
+    Err(last_error.unwrap_or_else(|| misuse("could not resolve to any addresses")))
+}

@@ -1,0 +1,249 @@
+//! What the background thread does for a connection, and how calls ask for it.
+//!
+//! While calls keep coming they do the work, and the thread only looks in now and then. Once they
+//! stop, it arms the queue pair and takes over. So a busy connection makes no system call for this.
+
+use std::io;
+use std::sync::{Arc, TryLockError};
+use std::time::Duration;
+
+use super::{Connection, Inner, Stage};
+use crate::background::{Cause, Tended, Watch, lock};
+use crate::engine::Engine;
+use crate::{Readiness, SdpStream};
+
+/// How soon a connection needs a visit.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Urgency {
+    #[default]
+    None,
+    /// It has memory to give back.
+    Low,
+    /// Its adapter would not tell anyone of a message.
+    Medium,
+    /// It has something to send.
+    High,
+}
+
+impl Urgency {
+    fn delay(self) -> Option<Duration> {
+        match self {
+            Self::None => None,
+            Self::Low => Some(Duration::from_millis(500)),
+            Self::Medium => Some(Duration::from_millis(10)),
+            Self::High => Some(Duration::from_millis(2)),
+        }
+    }
+
+    fn met_by(delay: Option<Duration>) -> Self {
+        let meets = |urgency: &Self| delay.is_some() && delay <= urgency.delay();
+        [Self::High, Self::Medium, Self::Low].into_iter().find(meets).unwrap_or_default()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Care {
+    /// The urgency that the next visit meets.
+    promised: Urgency,
+    calls_seen: u32,
+    /// A ring has been asked for, and not yet answered.
+    pub armed: bool,
+    pub doorbell: Option<Watch>,
+    /// How many of the application's pollers listen to the doorbell.
+    pub claims: u32,
+    /// The application has dropped every handle.
+    released: bool,
+}
+
+impl Connection {
+    /// A queue pair on an adapter is deaf unless it is armed. On `shm` a peer that needs an answer
+    /// rings anyway, and a group is polled by its loop.
+    #[inline(always)]
+    fn must_stay_armed(&self) -> bool {
+        self.waiter.get().is_none() && self.group.is_none()
+    }
+
+    #[inline(always)]
+    fn urgency(&self, engine: &mut Engine, armed: bool) -> Urgency {
+        if engine.owes() {
+            Urgency::High
+        } else if !armed && self.must_stay_armed() && !engine.is_over() {
+            Urgency::Medium
+        } else if engine.holds_spare_memory() {
+            Urgency::Low
+        } else {
+            Urgency::None
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn request_care(&self, inner: &mut Inner) {
+        if let Inner { stage: Stage::Open(engine), care, .. } = inner
+            && let urgency = self.urgency(engine, care.armed)
+            && urgency > care.promised
+        {
+            self.promise_care(inner, urgency);
+        }
+    }
+
+    #[cold]
+    fn promise_care(&self, inner: &mut Inner, urgency: Urgency) {
+        if urgency == Urgency::High && inner.open().is_some_and(|engine| engine.has_staged()) {
+            // Accepted bytes must leave when their credits come, not when a timer fires.
+            inner.care.calls_seen = inner.calls;
+            self.take_over(inner);
+        }
+        inner.care.promised = urgency;
+        self.background.visit_in(self.id, urgency.delay().unwrap_or_default());
+    }
+
+    /// Call after a change to the engine's timers.
+    pub fn visit_now(&self) {
+        self.background.visit_in(self.id, Duration::ZERO);
+    }
+
+    pub(super) fn arm_doorbell(&self, inner: &mut Inner) {
+        let wants_write = inner.wakers.wanted().contains(Readiness::WRITE);
+        let Some(engine) = inner.open() else { return };
+        let room = wants_write || engine.wants_room();
+        engine.link().arm(room);
+        engine.progress();
+        if !room && engine.wants_room() {
+            engine.link().arm(true);
+            engine.progress();
+        }
+        if wants_write || engine.owes() {
+            engine.prod_peer();
+        }
+        inner.care.armed = true;
+    }
+
+    fn take_over(&self, inner: &mut Inner) {
+        if inner.care.claims == 0 && inner.alarms.is_empty() {
+            // If this fails the doorbell stays in the other set, and is answered a little later.
+            let _ = self.watch_doorbell(inner, Some(Watch::Doorbell));
+        }
+        self.arm_doorbell(inner);
+    }
+
+    /// Runs the timers, and makes sure that the next thing to happen will be noticed.
+    pub(super) fn look_after(&self, inner: &mut Inner) {
+        let is_active = std::mem::replace(&mut inner.care.calls_seen, inner.calls) != inner.calls;
+        let (released, is_awaited) = (inner.care.released, !inner.wakers.is_empty());
+        let Some(engine) = inner.open() else { return };
+        let now = self.background.started.elapsed();
+        engine.tick(now);
+        let needs_ear = engine.owes() || self.must_stay_armed();
+        if !engine.is_over() && (is_awaited || released || (needs_ear && !is_active)) {
+            self.take_over(inner);
+        }
+        self.wake_everyone_if_changed(inner);
+        let Inner { stage: Stage::Open(engine), care, .. } = inner else { return };
+        if released && engine.is_over() {
+            return self.retire(inner);
+        }
+        let look_in = self.urgency(engine, care.armed).delay().filter(|_| is_active && !released);
+        let next = engine.tick(now).into_iter().chain(look_in).min();
+        care.promised = Urgency::met_by(next);
+        if let Some(delay) = next {
+            self.background.visit_in(self.id, delay);
+        }
+    }
+
+    /// Room for a writer is news that the engine does not see.
+    pub(super) fn wake_everyone_if_changed(&self, inner: &mut Inner) {
+        self.spread_news(inner);
+        if !inner.wakers.is_empty() {
+            let ready = inner.readiness();
+            inner.wakers.wake(ready);
+        }
+    }
+
+    /// The background thread forgets the connection.
+    pub(super) fn retire(&self, inner: &mut Inner) {
+        let _ = self.watch_doorbell(inner, None);
+        if let Some(lifeline) = inner.open().and_then(|engine| engine.link().lifeline()) {
+            self.background.unwatch(lifeline, Watch::Lifeline);
+        }
+        self.background.remove(self.id);
+    }
+
+    /// The last handle is gone. What is still owed is sent in the background.
+    pub fn release(&self) {
+        let Ok(mut inner) = self.lock() else { return };
+        (inner.care.released, inner.care.claims) = (true, 0);
+        (inner.wakers, inner.mio) = Default::default();
+        let resets = inner.options.linger == Some(Duration::ZERO);
+        match &mut inner.stage {
+            Stage::Open(engine) if resets => engine.abort(),
+            Stage::Open(engine) => engine.abandon(),
+            Stage::Connecting(_) => {
+                return self.give_up(&mut inner, io::ErrorKind::ConnectionAborted.into());
+            }
+            Stage::Failed(_) => return,
+        }
+        tracing::debug!(local = ?inner.local, peer = ?inner.peer, "closed");
+        self.look_after(&mut inner);
+    }
+
+    /// Ends a handshake that its listener no longer wants.
+    pub fn refuse(&self) {
+        let mut inner = lock(&self.inner);
+        if let Stage::Connecting(_) = inner.stage {
+            self.give_up(&mut inner, io::ErrorKind::ConnectionRefused.into());
+        }
+    }
+
+    /// True once the process may end without losing what was written.
+    pub fn finish_for_exit(&self) -> bool {
+        // A thread that is connecting holds the lock, and the exiting one may if it is in a handler.
+        let locked = (0..1000).find_map(|_| {
+            self.inner
+                .try_lock()
+                .inspect_err(|_| std::thread::sleep(Duration::from_micros(100)))
+                .ok()
+        });
+        let Some(mut inner) = locked else { return true };
+        let Some(engine) = inner.open() else { return true };
+        engine.tick(self.background.started.elapsed());
+        engine.finish_for_exit()
+    }
+}
+
+impl Tended for Connection {
+    fn tend(self: Arc<Self>, cause: Cause) {
+        let mut inner = match self.inner.try_lock() {
+            Ok(inner) => inner,
+            // Waiting would make the holder's unlock a system call, and it is doing the work anyway.
+            Err(TryLockError::WouldBlock) if cause == Cause::Timer && fastrand::u8(..8) > 0 => {
+                return self
+                    .background
+                    .visit_in(self.id, Urgency::High.delay().unwrap_or_default());
+            }
+            Err(_) => lock(&self.inner),
+        };
+        if let Stage::Connecting(_) = inner.stage {
+            let acceptor = self.advance_in_background(&mut inner);
+            let is_open = inner.open().is_some();
+            drop(inner);
+            if let Some(acceptor) = acceptor {
+                let stream = SdpStream::new(self.clone());
+                match acceptor.upgrade() {
+                    Some(acceptor) => acceptor.handshake_ended(stream, is_open),
+                    None => stream.abort(),
+                }
+            }
+            return;
+        }
+        if matches!(cause, Cause::Doorbell | Cause::Lifeline) {
+            self.drain_doorbell(&mut inner, cause == Cause::Lifeline);
+        }
+        let Some(engine) = inner.open() else { return };
+        if cause == Cause::Doorbell && self.waiter.get().is_some() {
+            engine.relieve_peer();
+        } else {
+            engine.progress();
+        }
+        self.look_after(&mut inner);
+    }
+}

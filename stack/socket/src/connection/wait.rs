@@ -1,0 +1,350 @@
+//! How a blocking call waits: spin, then arm, look once more, and sleep.
+
+use std::cell::OnceCell;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard};
+use std::time::{Duration, Instant};
+use std::{hint, io, mem, ptr};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::io::Errno;
+use sdp_fabric::shm::Awaited;
+
+use super::{Connection, Inner};
+use crate::background::{Watch, lock};
+use crate::engine::{Engine, is_would_block, would_block};
+use crate::{Readiness, RecvPoll};
+
+/// Looks at the fabric between two looks at the clock.
+const LOOKS: u32 = 128;
+
+/// Reads in a row, after which the peer is taken to be streaming.
+const STREAMING_AFTER: u32 = 4;
+
+/// Each look at a line that the peer is about to write costs the peer a cache miss. So in a stream
+/// the faster end pauses this often between looks, and lets the slower one work in batches.
+const STREAMING_PAUSES: u32 = 32;
+
+/// While the peer copies this much by RDMA, spinning would only double the CPU time.
+const WORTH_SLEEPING: usize = 1 << 20;
+
+/// A member of a completion group has no descriptor to sleep on, so it polls this often.
+const GROUP_NAP: Duration = Duration::from_millis(1);
+
+/// What a call is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Read,
+    Write,
+    /// For lent memory to come back. No option, timeout or signal ends this.
+    Loan,
+    /// For the peer to confirm a close, at most this long.
+    Close(Option<Duration>),
+}
+
+impl Wait {
+    #[inline(always)]
+    pub(super) fn is_read(self) -> bool {
+        matches!(self, Self::Read)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_committed(self) -> bool {
+        matches!(self, Self::Loan | Self::Close(Some(_)))
+    }
+
+    pub(super) fn interest(self) -> Readiness {
+        if self.is_read() { Readiness::READ } else { Readiness::WRITE }
+    }
+}
+
+/// The circumstances of one try of a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Attempt {
+    pub may_block: bool,
+    pub waited: bool,
+}
+
+const RETRY: Attempt = Attempt { may_block: true, waited: true };
+
+type Guard<'a> = MutexGuard<'a, Inner>;
+
+/// The time since a wait was first found to be long. Short waits never read the clock.
+#[derive(Default)]
+struct Stopwatch(Option<Instant>);
+
+impl Stopwatch {
+    fn elapsed(&mut self) -> Duration {
+        let now = Instant::now();
+        now - *self.0.get_or_insert(now)
+    }
+}
+
+thread_local! {
+    static ALARM: OnceCell<Arc<OwnedFd>> = const { OnceCell::new() };
+}
+
+impl Connection {
+    #[inline(always)]
+    pub(super) fn wait<'a, T>(
+        &'a self,
+        mut inner: Guard<'a>,
+        wait: Wait,
+        mut call: impl FnMut(&mut Engine, Attempt) -> io::Result<T>,
+    ) -> (Guard<'a>, io::Result<T>) {
+        let timeout = match wait {
+            Wait::Read => inner.options.read_timeout,
+            Wait::Write | Wait::Close(None) => inner.options.write_timeout,
+            Wait::Loan => None,
+            Wait::Close(limit) => limit,
+        };
+        let (side, setting) = (usize::from(!wait.is_read()), inner.options.recv_poll);
+        let peer_is_copying = !wait.is_read()
+            && setting == RecvPoll::Adaptive
+            && inner.open().is_some_and(|engine| engine.advertised_len() > WORTH_SLEEPING);
+        let budget =
+            if peer_is_copying { Duration::ZERO } else { inner.spinners[side].budget(setting) };
+        let budget = timeout.map_or(budget, |timeout| budget.min(timeout));
+        let mut stopwatch = Stopwatch::default();
+        let mut rounds = 0_u32;
+        while !budget.is_zero() {
+            let saw_news;
+            (inner, saw_news) = self.spin(inner, wait);
+            let outcome = inner.engine().and_then(|engine| call(engine, RETRY));
+            if !is_would_block(&outcome) {
+                inner.spinners[side].hit();
+                inner.count(|stats| &mut stats.poll_hits);
+                return (inner, outcome);
+            }
+            rounds = rounds.wrapping_add(1);
+            if (!saw_news || rounds.is_multiple_of(8))
+                && self.has_spun_out(&mut inner, wait, &mut stopwatch, budget)
+            {
+                inner.spinners[side].miss();
+                inner.count(|stats| &mut stats.poll_misses);
+                break;
+            }
+        }
+        self.sleep_until_done(inner, wait, timeout, stopwatch, &mut call)
+    }
+
+    /// Watches the fabric for a moment with the lock released. True if it showed something.
+    #[inline(always)]
+    fn spin<'a>(&'a self, mut inner: Guard<'a>, wait: Wait) -> (Guard<'a>, bool) {
+        self.spread_news(&mut inner);
+        let awaited: Option<Awaited> = inner.open().and_then(|engine| {
+            let room =
+                engine.wants_room() || (wait == Wait::Write && engine.is_stalled_by_fabric());
+            engine.link().shm().map(|shm| shm.awaited(room))
+        });
+        let is_streaming = match wait {
+            Wait::Read => inner.reads_in_a_row >= STREAMING_AFTER,
+            _ => awaited.is_some_and(|awaited| awaited.includes_room()),
+        };
+        let version = self.version.load(Relaxed);
+        inner.waiters += 1;
+        drop(inner);
+        let (looks, pauses) =
+            if is_streaming { (LOOKS / 16, STREAMING_PAUSES) } else { (LOOKS, 1) };
+        let saw_news = match (self.waiter.get(), &awaited) {
+            (Some(waiter), Some(awaited)) => (0..looks).any(|_| {
+                (0..pauses).for_each(|_| hint::spin_loop());
+                waiter.has_news(awaited) || self.version.load(Relaxed) != version
+            }),
+            // An adapter's queue can be polled only under the lock. The pause lets others take it.
+            _ => {
+                (0..4).for_each(|_| hint::spin_loop());
+                true
+            }
+        };
+        let mut inner = lock(&self.inner);
+        inner.waiters -= 1;
+        (inner, saw_news)
+    }
+
+    #[inline(never)]
+    fn has_spun_out(
+        &self,
+        inner: &mut Inner,
+        wait: Wait,
+        stopwatch: &mut Stopwatch,
+        budget: Duration,
+    ) -> bool {
+        let elapsed = stopwatch.elapsed();
+        // A long spin has the duties of a sleep.
+        if elapsed > Duration::from_micros(200) {
+            self.prepare_to_stall(inner, wait);
+        }
+        elapsed >= budget
+    }
+
+    /// Returns how soon this has to be done again.
+    fn prepare_to_stall(&self, inner: &mut Inner, wait: Wait) -> Option<Duration> {
+        let engine = inner.open()?;
+        let next_tick = engine.tick_transfers(self.background.started.elapsed());
+        if !wait.is_read() || engine.owes() {
+            engine.prod_peer();
+        }
+        next_tick
+    }
+
+    #[inline(never)]
+    fn sleep_until_done<'a, T>(
+        &'a self,
+        mut inner: Guard<'a>,
+        wait: Wait,
+        timeout: Option<Duration>,
+        mut stopwatch: Stopwatch,
+        call: &mut dyn FnMut(&mut Engine, Attempt) -> io::Result<T>,
+    ) -> (Guard<'a>, io::Result<T>) {
+        let mut attempt = |inner: &mut Inner| {
+            Some(inner.engine().and_then(|engine| call(engine, RETRY)))
+                .filter(|outcome| !is_would_block(outcome))
+        };
+        loop {
+            let wants_room = |inner: &mut Inner| {
+                !wait.is_read() || inner.open().is_some_and(|engine| engine.wants_room())
+            };
+            let room = wants_room(&mut inner);
+            let waiter = self.waiter.get().map(|waiter| (waiter, waiter.arm(room)));
+            if waiter.is_none() {
+                self.arm_for_sleep(&mut inner, room);
+            }
+            let next_tick = self.prepare_to_stall(&mut inner, wait);
+            if let Some(outcome) = attempt(&mut inner) {
+                return (inner, outcome);
+            }
+            let left = timeout.map(|timeout| timeout.saturating_sub(stopwatch.elapsed()));
+            if left == Some(Duration::ZERO) {
+                return (inner, Err(would_block()));
+            }
+            if wants_room(&mut inner) && !room {
+                continue;
+            }
+            // That last try may have moved on, and stalled anew.
+            let next_tick =
+                self.prepare_to_stall(&mut inner, wait).into_iter().chain(next_tick).min();
+            let nap = left.into_iter().chain(next_tick).min();
+            self.spread_news(&mut inner);
+            inner.count(|stats| &mut stats.wakeups);
+            (inner.waiters, inner.sleepers) = (inner.waiters + 1, inner.sleepers + 1);
+            let slept;
+            (inner, slept) = match waiter {
+                Some((waiter, armed)) => {
+                    drop(inner);
+                    let slept = waiter.sleep(armed, nap);
+                    (lock(&self.inner), slept)
+                }
+                None => self.sleep_on_descriptors(inner, nap),
+            };
+            (inner.waiters, inner.sleepers) = (inner.waiters - 1, inner.sleepers - 1);
+            if let Some(outcome) = attempt(&mut inner) {
+                return (inner, outcome);
+            }
+            // The kernel restarts only a futex wait with no timeout by itself.
+            let kernel_decided = waiter.is_some() && nap.is_none();
+            if let Err(interrupted) = slept
+                && !wait.is_committed()
+                && (kernel_decided || timeout.is_some() || !every_handler_restarts())
+            {
+                return (inner, Err(interrupted));
+            }
+        }
+    }
+
+    fn arm_for_sleep(&self, inner: &mut Inner, room: bool) {
+        // If this fails the background thread is woken too, and passes the news on.
+        let _ = self.watch_doorbell(inner, Some(Watch::PatientDoorbell));
+        if let Some(engine) = inner.open() {
+            engine.link().arm(room);
+            inner.care.armed = true;
+        }
+    }
+
+    fn sleep_on_descriptors<'a>(
+        &'a self,
+        mut inner: Guard<'a>,
+        nap: Option<Duration>,
+    ) -> (Guard<'a>, io::Result<()>) {
+        let alarm = thread_alarm();
+        let doorbell = inner.doorbell();
+        let is_deaf = alarm.is_none() || (doorbell.is_none() && inner.open().is_some());
+        let nap = nap.into_iter().chain(is_deaf.then_some(GROUP_NAP)).min();
+        inner.alarms.extend(alarm.clone());
+        drop(inner);
+
+        // SAFETY: the queue pair, and so its doorbell, lives as long as the connection.
+        let doorbell = doorbell.map(|fd| unsafe { std::os::fd::BorrowedFd::borrow_raw(fd) });
+        let fds = doorbell.iter().map(|fd| PollFd::new(fd, PollFlags::IN));
+        let mut fds: Vec<_> =
+            fds.chain(alarm.iter().map(|fd| PollFd::new(fd, PollFlags::IN))).collect();
+        let polled = poll(&mut fds, nap.and_then(|nap| nap.try_into().ok()).as_ref());
+        let rang = doorbell.is_some() && !fds[0].revents().is_empty();
+
+        let mut inner = lock(&self.inner);
+        if let Some(alarm) = &alarm {
+            match inner.alarms.iter().position(|known| Arc::ptr_eq(known, alarm)) {
+                Some(index) => drop(inner.alarms.swap_remove(index)),
+                None => drop(rustix::io::read(alarm, &mut [0; 8])),
+            }
+        }
+        if rang {
+            self.background.note_answer();
+            self.drain_doorbell(&mut inner, false);
+            if !inner.wakers.is_empty() {
+                self.arm_doorbell(&mut inner);
+            }
+        }
+        (inner, if polled == Err(Errno::INTR) { Err(Errno::INTR.into()) } else { Ok(()) })
+    }
+
+    pub(super) fn wake_threads(&self, inner: &mut Inner) {
+        self.version.fetch_add(1, Relaxed);
+        if inner.sleepers > 0
+            && let Some(waiter) = self.waiter.get()
+        {
+            waiter.wake();
+        }
+        for alarm in inner.alarms.drain(..) {
+            let _ = rustix::io::write(&alarm, &1_u64.to_ne_bytes());
+        }
+    }
+}
+
+impl Inner {
+    #[inline(always)]
+    fn count(&mut self, counter: impl FnOnce(&mut crate::Stats) -> &mut u64) {
+        if let Some(engine) = self.open() {
+            *counter(engine.stats_mut()) += 1;
+        }
+    }
+}
+
+/// The descriptor by which other threads wake this one. `None` when there is none to be had.
+fn thread_alarm() -> Option<Arc<OwnedFd>> {
+    let get = |alarm: &OnceCell<Arc<OwnedFd>>| {
+        if alarm.get().is_none() {
+            let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?;
+            alarm.set(Arc::new(fd)).ok()?;
+        }
+        alarm.get().cloned()
+    };
+    ALARM.try_with(get).ok()?
+}
+
+/// Whether whichever handler has just run asked for SA_RESTART.
+fn every_handler_restarts() -> bool {
+    let faults =
+        [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT, libc::SIGTRAP];
+    (1..=libc::SIGRTMAX()).filter(|signal| !faults.contains(signal)).all(|signal| {
+        // SAFETY: the struct is plain data, and the call only fills it in.
+        let action = unsafe {
+            let mut action: libc::sigaction = mem::zeroed();
+            libc::sigaction(signal, ptr::null(), &mut action);
+            action
+        };
+        matches!(action.sa_sigaction, libc::SIG_DFL | libc::SIG_IGN)
+            || action.sa_flags & libc::SA_RESTART != 0
+    })
+}

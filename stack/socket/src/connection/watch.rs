@@ -1,0 +1,151 @@
+//! Readiness for callers that wait on many sockets at once.
+//!
+//! While any waker is waiting, the queue pair is armed or its doorbell has rung. Whoever answers
+//! the doorbell takes in the news, wakes the wakers that it concerns, and arms again for the rest.
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::task::Waker;
+
+use super::{Connection, Inner};
+use crate::Readiness;
+use crate::background::Watch;
+
+impl Inner {
+    pub(super) fn doorbell(&mut self) -> Option<RawFd> {
+        Some(self.open()?.link().doorbell()?.as_raw_fd())
+    }
+}
+
+impl Connection {
+    #[inline]
+    pub fn poll_ready(&self, interest: Readiness) -> Readiness {
+        let Ok(mut inner) = self.lock() else { return Readiness::all() };
+        if let Some(engine) = inner.open() {
+            engine.progress_towards(interest);
+        }
+        let ready = inner.readiness();
+        self.finish_call(&mut inner);
+        ready
+    }
+
+    pub fn arm(&self, interest: Readiness, waker: &Waker) -> Readiness {
+        let Ok(mut inner) = self.lock() else { return Readiness::all() };
+        let ready = self.arm_waker(&mut inner, interest, waker);
+        if ready.intersects(interest) {
+            inner.wakers.remove(interest, waker);
+        }
+        self.finish_call(&mut inner);
+        ready
+    }
+
+    fn arm_waker(&self, inner: &mut Inner, interest: Readiness, waker: &Waker) -> Readiness {
+        inner.wakers.add(interest, waker);
+        if interest.contains(Readiness::WRITE) {
+            // Notes a lack of credits, so that arming asks for them.
+            inner.readiness();
+        }
+        self.arm_doorbell(inner);
+        inner.readiness()
+    }
+
+    pub fn disarm(&self, waker: &Waker) {
+        if let Ok(mut inner) = self.lock() {
+            inner.wakers.remove(Readiness::all(), waker);
+        }
+    }
+
+    pub fn claim_doorbell(&self) -> io::Result<Option<RawFd>> {
+        let mut inner = self.lock()?;
+        let doorbell = inner.doorbell();
+        if doorbell.is_some() {
+            self.watch_doorbell(&mut inner, Some(Watch::PatientDoorbell))?;
+            inner.care.claims += 1;
+        }
+        Ok(doorbell)
+    }
+
+    pub fn release_doorbell(&self) {
+        let Ok(mut inner) = self.lock() else { return };
+        inner.care.claims = inner.care.claims.saturating_sub(1);
+        if inner.care.claims == 0 {
+            let _ = self.watch_doorbell(&mut inner, Some(Watch::Doorbell));
+        }
+    }
+
+    pub fn answer_doorbell(&self, hung_up: bool) {
+        let Ok(mut inner) = self.lock() else { return };
+        self.background.note_answer();
+        self.answer(&mut inner, hung_up);
+        if !inner.wakers.is_empty() {
+            self.arm_doorbell(&mut inner);
+            self.wake_everyone_if_changed(&mut inner);
+        }
+        self.finish_call(&mut inner);
+    }
+
+    fn answer(&self, inner: &mut Inner, hung_up: bool) {
+        self.drain_doorbell(inner, hung_up);
+        let is_reading = inner.wakers.wanted().contains(Readiness::READ);
+        if let Some(engine) = inner.open() {
+            // If nobody wants to read, the ring may be from a peer that is stalled.
+            if is_reading { engine.progress() } else { engine.relieve_peer() }
+        }
+        self.wake_everyone_if_changed(inner);
+    }
+
+    pub(super) fn drain_doorbell(&self, inner: &mut Inner, with_lifeline: bool) {
+        let Some(engine) = inner.open() else { return };
+        if with_lifeline {
+            engine.link().answer_lifeline();
+        }
+        engine.link().answer_doorbell();
+        inner.care.armed = false;
+        // They went to sleep on a ring that is now gone.
+        if !inner.alarms.is_empty() {
+            self.wake_threads(inner);
+        }
+    }
+
+    /// Starts, changes or ends a `mio` registration. What is ready now is signalled.
+    pub fn set_mio(&self, registration: Option<(Readiness, Waker)>) -> io::Result<()> {
+        let mut inner = self.lock()?;
+        if let Some(before) = inner.mio.take() {
+            inner.wakers.remove(Readiness::all(), &before);
+        }
+        if let Some((interest, waker)) = registration {
+            self.arm_waker(&mut inner, interest, &waker);
+            inner.mio = Some(waker);
+            self.wake_everyone_if_changed(&mut inner);
+        }
+        self.finish_call(&mut inner);
+        Ok(())
+    }
+
+    /// An edge-triggered poller expects an event when a direction that a call has exhausted becomes
+    /// ready again, whether the call gave `WouldBlock` or merely came up short.
+    #[inline(never)]
+    pub(super) fn rearm_mio(&self, inner: &mut Inner, direction: Readiness) {
+        let Some(waker) = inner.mio.clone() else { return };
+        inner.wakers.remove(direction, &waker);
+        if inner.readiness().intersects(direction) {
+            return;
+        }
+        let has_rung = match inner.open().and_then(|engine| engine.link().shm()) {
+            Some(shm) => !shm.is_armed(),
+            None => true,
+        };
+        if inner.care.armed && has_rung {
+            self.background.note_answer();
+            self.drain_doorbell(inner, false);
+        }
+        if direction == Readiness::WRITE {
+            // A ring shows as "readable". Only the background thread can turn it into "writable".
+            let _ = self.watch_doorbell(inner, Some(Watch::Doorbell));
+        } else if inner.care.claims > 0 && !inner.wakers.wanted().contains(Readiness::WRITE) {
+            let _ = self.watch_doorbell(inner, Some(Watch::PatientDoorbell));
+        }
+        self.arm_waker(inner, direction, &waker);
+        self.wake_everyone_if_changed(inner);
+    }
+}

@@ -1,0 +1,140 @@
+//! Everything that happens because nothing else did.
+
+use std::time::Duration;
+
+use sdp_fabric::Work;
+
+use super::{Engine, Failure};
+
+/// How long a cancel may take when a timeout or a signal is waiting for it.
+const HURRIED_CANCEL: Duration = Duration::from_secs(2);
+
+/// How long a closed connection waits for a peer that takes nothing.
+const LINGER: Duration = Duration::from_secs(60);
+
+/// How long a connection is idle before it gives memory back.
+const TRIM_AFTER: Duration = Duration::from_millis(500);
+
+/// Measures how long a counter has stood still, from the ticks that see it.
+#[derive(Clone, Copy, Default)]
+struct Stillness(Option<(u64, Duration)>);
+
+impl Stillness {
+    /// The time left until the counter has stood still for `limit`. At zero it starts again.
+    fn left(&mut self, counter: u64, now: Duration, limit: Duration) -> Duration {
+        let since = self.0.filter(|&(seen, _)| seen == counter).map_or(now, |(_, since)| since);
+        let left = limit.saturating_sub(now.saturating_sub(since));
+        self.0 = Some((counter, if left.is_zero() { now } else { since }));
+        left
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Timers {
+    reader: Stillness,
+    cancel: Stillness,
+    linger: Stillness,
+    keepalive: Stillness,
+    trim: Stillness,
+    /// A stall may have made a queue grow.
+    pub untrimmed: bool,
+}
+
+impl Engine {
+    /// Runs the timers. `now` counts from any fixed moment. Returns the time until the next tick is
+    /// needed; any other call may make one necessary sooner.
+    pub fn tick(&mut self, now: Duration) -> Option<Duration> {
+        let waits = [
+            self.tick_transfers(now),
+            self.tick_linger(now),
+            self.tick_keepalive(now),
+            self.tick_trim(now),
+        ];
+        waits.into_iter().flatten().min()
+    }
+
+    /// The timers that a blocked writer depends on.
+    #[inline]
+    pub(crate) fn tick_transfers(&mut self, now: Duration) -> Option<Duration> {
+        if self.outgoing.is_empty() || self.state.failure.is_some() {
+            (self.state.timers.reader, self.state.timers.cancel) = Default::default();
+            return None;
+        }
+        let moved = self.state.stats.sent.total();
+        if !self.is_waiting_for_reader() {
+            self.state.timers.reader = Stillness::default();
+        } else {
+            let left = self.state.timers.reader.left(moved, now, self.state.tuning.patience);
+            if !left.is_zero() && !self.state.protocol.source.is_cancelling() {
+                return Some(left);
+            }
+            if left.is_zero() {
+                self.stop_waiting_for_reader();
+                self.transmit();
+            }
+        }
+        let state = &mut self.state;
+        if !state.protocol.source.is_cancelling() {
+            state.timers.cancel = Stillness::default();
+            return None;
+        }
+        let hurry = state.zero_copy.withdrawing;
+        let limit =
+            if hurry { HURRIED_CANCEL } else { Duration::MAX }.min(state.tuning.cancel_timeout);
+        let left = state.timers.cancel.left(2 * moved + u64::from(hurry), now, limit);
+        if left.is_zero() {
+            self.fail(Failure::CancelUnanswered);
+        }
+        Some(left)
+    }
+
+    fn tick_linger(&mut self, now: Duration) -> Option<Duration> {
+        let closing = &self.state.closing;
+        if self.is_over() || !(closing.abandoned || closing.exiting || closing.is_leaving()) {
+            return None;
+        }
+        let left = self.state.timers.linger.left(self.state.stats.sent.total(), now, LINGER);
+        if left.is_zero() {
+            self.fail(Failure::LingerExpired);
+        }
+        Some(left)
+    }
+
+    fn messages(&self) -> u64 {
+        self.state.stats.messages_sent.total() + self.state.stats.messages_received.total()
+    }
+
+    fn tick_keepalive(&mut self, now: Duration) -> Option<Duration> {
+        let period = self.state.tuning.keepalive.filter(|_| self.state.failure.is_none())?;
+        let left = self.state.timers.keepalive.left(self.messages(), now, period);
+        if !left.is_zero() {
+            return Some(left);
+        }
+        // A busy send queue is a probe in itself.
+        self.state.stats.keepalive_probes += u64::from(self.link.post(Work::Probe).is_ok());
+        self.link.flush();
+        Some(period)
+    }
+
+    /// Whether the connection holds memory that it should give back when idle.
+    #[inline(always)]
+    pub(crate) fn holds_spare_memory(&mut self) -> bool {
+        self.state.failure.is_none()
+            && (self.state.timers.untrimmed || self.link.shm().is_some_and(|shm| shm.is_grown()))
+    }
+
+    fn tick_trim(&mut self, now: Duration) -> Option<Duration> {
+        if !self.holds_spare_memory() {
+            return None;
+        }
+        let left = self.state.timers.trim.left(self.state.stats.sent.total(), now, TRIM_AFTER);
+        if !left.is_zero() {
+            return Some(left);
+        }
+        if self.staged.is_empty() {
+            self.staged.shrink_to_fit();
+        }
+        self.state.timers.untrimmed = self.link.trim() || !self.staged.is_empty();
+        self.holds_spare_memory().then_some(TRIM_AFTER)
+    }
+}

@@ -1,0 +1,151 @@
+//! Putting messages on the queue pair, in the order that keeps a connection moving.
+
+use sdp_proto::wire::{Body, Flags, Header, MAX_HEADER_LEN};
+use sdp_proto::{Receiver, StandardRule};
+
+use super::Engine;
+
+impl Engine {
+    #[inline(always)]
+    pub(super) fn receiver(&self) -> Receiver {
+        Receiver { posted: self.link.posted(), capacity: self.state.capacity }
+    }
+
+    #[inline(always)]
+    pub(super) fn prepare(&self, body: Body, payload_len: usize, flags: Flags) -> Header {
+        let (len, flags, receiver) =
+            (payload_len as u32, flags | self.state.flags, self.receiver());
+        match &self.credit_policy {
+            None => self.state.protocol.prepare(body, len, flags, receiver, &StandardRule),
+            Some(policy) => self.state.protocol.prepare(body, len, flags, receiver, &**policy),
+        }
+    }
+
+    /// Records a message that the fabric has taken.
+    #[inline(always)]
+    pub(super) fn record_sent(&mut self, header: &Header) {
+        self.state.protocol.handle_sent(header);
+        self.state.stats.messages_sent.count(header.body.mid());
+        self.state.owes_update = false;
+        if header.payload_len > 0 {
+            self.state.latest_payload = Some(header.mseq);
+        }
+    }
+
+    /// Sends a message for which there is room and credit.
+    #[inline(always)]
+    pub(super) fn send_with_payload(&mut self, body: Body, payload: &[u8], flags: Flags) {
+        let header = self.prepare(body, payload.len(), flags);
+        self.link.send(header.emit(&mut [0; MAX_HEADER_LEN]), payload);
+        self.record_sent(&header);
+    }
+
+    /// Sends a message for which there is credit. False if the fabric is busy.
+    pub(super) fn send_control(&mut self, body: Body) -> bool {
+        let header = self.prepare(body, 0, Flags::empty());
+        let sent = self.link.send_brief(header.emit(&mut [0; MAX_HEADER_LEN]));
+        self.state.control_refused |= !sent;
+        if sent {
+            self.record_sent(&header);
+            self.state.stats.credit_updates += u64::from(body == Body::Data);
+            self.state.changed = true;
+        }
+        sent
+    }
+
+    pub(super) fn send_owed_controls(&mut self) {
+        while self.state.protocol.owes_control()
+            && self.state.failure.is_none()
+            && let Some(body) = self.state.protocol.poll_control(self.receiver())
+            && self.send_control(body)
+        {}
+    }
+
+    #[inline(always)]
+    fn update_due(&self, data_waiting: bool) -> bool {
+        let (protocol, receiver) = (&self.state.protocol, self.receiver());
+        match &self.credit_policy {
+            None => protocol.update_due(receiver, data_waiting, &StandardRule),
+            Some(policy) => protocol.update_due(receiver, data_waiting, &**policy),
+        }
+    }
+
+    /// Sends whatever is due, and hands it all to the adapter.
+    #[inline(always)]
+    pub(super) fn transmit(&mut self) {
+        let state = &self.state;
+        let has_work =
+            !(self.staged.is_empty() & self.outgoing.is_empty() & self.incoming.is_empty())
+                | state.protocol.owes_control()
+                | state.owes_update
+                | state.control_refused
+                | state.sending.needs_attention()
+                | state.resize.is_pending();
+        if has_work || self.update_due(false) {
+            self.transmit_all();
+        }
+        self.link.flush();
+    }
+
+    #[inline(never)]
+    fn transmit_all(&mut self) {
+        self.state.control_refused = false;
+        self.settle_transfers();
+        if self.state.failure.is_none() {
+            self.answer_resize();
+            // Replies go first: they are what a blocked peer is waiting for.
+            self.send_owed_controls();
+            self.fill_incoming();
+            self.send_staged();
+            self.send_outgoing();
+            self.settle_transfers();
+            let all_sent = self.staged.is_empty() && self.unsent_loan_len() == 0;
+            if all_sent && self.state.sending.shut {
+                self.state.protocol.source.finish();
+            }
+            self.send_owed_controls();
+            let data_waiting = !all_sent || self.state.sending.is_stalled();
+            let owed =
+                self.state.owes_update && self.state.protocol.has_control_credit(self.receiver());
+            if self.state.failure.is_none() && (owed || self.update_due(data_waiting)) {
+                self.send_control(Body::Data);
+            }
+        }
+        self.leave_when_done();
+    }
+
+    fn settle_transfers(&mut self) {
+        if !(self.outgoing.is_empty() && self.incoming.is_empty()) {
+            let completed = self.link.completed();
+            self.settle_outgoing(completed);
+            self.settle_incoming(completed);
+        }
+    }
+
+    /// Whether room in the fabric would let something go that no caller is retrying.
+    #[inline(always)]
+    pub(crate) fn wants_room(&self) -> bool {
+        self.state.control_refused
+            || (self.state.sending.is_stalled()
+                && !(self.staged.is_empty() && self.outgoing.is_empty()))
+    }
+
+    /// Call before waiting for the peer to take something. On `shm` nothing tells an idle peer that
+    /// it is needed, so it is woken if it could help without its application.
+    pub(crate) fn prod_peer(&mut self) {
+        let state = &mut self.state;
+        let (protocol, sending) = (&state.protocol, &mut state.sending);
+        let closing =
+            protocol.source.disconn_sent().is_some_and(|mseq| !protocol.credits().is_acked(mseq));
+        let could_help = (sending.is_stalled() && sending.sent_tiny)
+            || !protocol.has_payload_credit()
+            || state.control_refused
+            || protocol.source.is_cancelling()
+            || (closing && state.closing.wants_ack);
+        let latest = Some(protocol.credits().sent());
+        if state.on_shm && could_help && sending.prodded_at != latest {
+            (sending.prodded_at, sending.sent_tiny) = (latest, false);
+            self.link.nudge();
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! BCopy: copying the caller's bytes into Sends.
+
+use std::io;
+
+use sdp_proto::wire::{BSDH_LEN, Body, Flags, MSeq};
+
+use super::{Engine, PROMISED_BUFFERING, would_block};
+
+/// Shorter payloads fill a ring with less than the promised bytes.
+const TINY: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sending {
+    /// The application has ended its stream.
+    pub shut: bool,
+    /// The length of the Send that last had to wait, until one goes.
+    stalled_len: usize,
+    /// Something other than a stall needs the slow path of `transmit`.
+    woken: bool,
+    pub sent_tiny: bool,
+    pub prodded_at: Option<MSeq>,
+}
+
+impl Sending {
+    #[inline(always)]
+    pub fn is_stalled(&self) -> bool {
+        self.stalled_len > 0
+    }
+
+    #[inline(always)]
+    pub fn needs_attention(&self) -> bool {
+        self.shut | self.woken | self.is_stalled()
+    }
+
+    pub fn wake(&mut self) {
+        self.woken = true;
+    }
+
+    pub fn take_woken(&mut self) -> bool {
+        std::mem::take(&mut self.woken)
+    }
+}
+
+impl Engine {
+    /// Copies in as much of `bytes` as can be taken now. They then reach the peer without another
+    /// `write`.
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_part(bytes, true)
+    }
+
+    /// Unless this is the first part of its call, the caller gets a count instead of an error.
+    #[inline(always)]
+    pub(crate) fn write_part(&mut self, bytes: &[u8], is_first: bool) -> io::Result<usize> {
+        let state = &self.state;
+        let is_clear = state.failure.is_none()
+            & !state.sending.shut
+            & self.staged.is_empty()
+            & self.outgoing.is_empty();
+        let sent = if is_clear { self.send_copies(bytes) } else { 0 };
+        if sent > 0 && sent == bytes.len() {
+            self.link.flush();
+            return Ok(sent);
+        }
+        self.write_rest(bytes, sent, is_first)
+    }
+
+    #[inline(never)]
+    fn write_rest(&mut self, bytes: &[u8], mut taken: usize, is_first: bool) -> io::Result<usize> {
+        self.progress();
+        if let Err(error) = self.check_writable(is_first && taken == 0) {
+            return if taken > 0 { Ok(taken) } else { Err(error) };
+        }
+        if self.unsent_loan_len() == 0 {
+            taken += self.copy_in(&bytes[taken..]);
+            self.transmit();
+        }
+        if taken == 0 && !bytes.is_empty() { Err(would_block()) } else { Ok(taken) }
+    }
+
+    /// The error, if any, of a write now. With `report`, the caller will be told of it.
+    pub(super) fn check_writable(&mut self, report: bool) -> io::Result<()> {
+        let broken_pipe = || Err(io::Error::from_raw_os_error(libc::EPIPE));
+        let state = &mut self.state;
+        match state.failure {
+            None if state.sending.shut => broken_pipe(),
+            None => Ok(()),
+            Some(failure) => {
+                let known = state.failure_reported || state.protocol.sink.is_ended();
+                state.failure_reported |= report;
+                if known && failure.is_plain_reset() { broken_pipe() } else { Err(failure.into()) }
+            }
+        }
+    }
+
+    /// Sends what it can, and stages what it may. On `shm` nothing is staged, because bytes that
+    /// were accepted must outlive this process; there the peer makes room instead.
+    pub(super) fn copy_in(&mut self, bytes: &[u8]) -> usize {
+        let sent = if self.staged.is_empty() { self.send_copies(bytes) } else { 0 };
+        let rest = &bytes[sent..];
+        let staged = rest.len().min(self.staging_room());
+        if staged > 0 {
+            self.staged.reserve_exact(PROMISED_BUFFERING - self.staged.len());
+            self.state.timers.untrimmed = true;
+            self.staged.extend(&rest[..staged]);
+        }
+        sent + staged
+    }
+
+    pub(crate) fn has_staged(&self) -> bool {
+        !self.staged.is_empty()
+    }
+
+    /// Whether payload is waiting for room, and not for credits or for a reply.
+    #[inline(always)]
+    pub(crate) fn is_stalled_by_fabric(&self) -> bool {
+        self.state.sending.is_stalled() && self.state.protocol.data_room() > 0
+    }
+
+    fn staging_room(&self) -> usize {
+        if self.state.on_shm { 0 } else { PROMISED_BUFFERING - self.staged.len() }
+    }
+
+    pub(super) fn send_staged(&mut self) {
+        let mut staged = std::mem::take(&mut self.staged);
+        while let sent @ 1.. = self.send_copies(staged.as_slices().0) {
+            staged.drain(..sent);
+            self.state.changed = true;
+        }
+        self.staged = staged;
+    }
+
+    #[inline(always)]
+    fn send_copies(&mut self, bytes: &[u8]) -> usize {
+        let mut rest = bytes;
+        while !rest.is_empty() {
+            let len = self.payload_room(rest.len());
+            if len == 0 {
+                break;
+            }
+            let payload;
+            (payload, rest) = rest.split_at(len);
+            self.send_with_payload(Body::Data, payload, Flags::empty());
+            self.state.stats.sent.bcopy += len as u64;
+            self.state.sending.sent_tiny |= len < TINY;
+            self.count_towards_resize(len);
+        }
+        bytes.len() - rest.len()
+    }
+
+    /// How much of `wanted` the next Data message can carry, by credits and by the fabric's room.
+    #[inline(always)]
+    pub(super) fn payload_room(&mut self, wanted: usize) -> usize {
+        let allowed = wanted.min(self.state.protocol.data_room() as usize);
+        let room = if allowed > 0 { self.link.send_room(BSDH_LEN + allowed) } else { 0 };
+        if room == 0 {
+            self.note_stall(wanted);
+            return 0;
+        }
+        self.note_unstalled();
+        room - BSDH_LEN
+    }
+
+    #[inline(always)]
+    pub(super) fn note_unstalled(&mut self) {
+        self.state.sending.stalled_len = 0;
+    }
+
+    #[cold]
+    pub(super) fn note_stall(&mut self, payload_len: usize) {
+        let state = &mut self.state;
+        if !state.sending.is_stalled() {
+            state.timers.untrimmed = true;
+            let for_credits = !state.protocol.has_payload_credit();
+            state.stats.credit_stalls += u64::from(for_credits);
+            state.stats.fabric_stalls += u64::from(!for_credits);
+        }
+        let send_size = state.protocol.source.send_size() as usize;
+        state.sending.stalled_len = (BSDH_LEN + payload_len).min(send_size);
+    }
+
+    pub(super) fn is_writable(&mut self) -> bool {
+        if self.state.failure.is_some() {
+            return true;
+        }
+        if let Some(oldest) = self.outgoing.front() {
+            return oldest.is_posted_and_done();
+        }
+        if self.state.sending.shut || !self.state.on_shm {
+            return self.state.sending.shut || self.staging_room() > 0;
+        }
+        let stalled_len = self.state.sending.stalled_len;
+        if self.state.protocol.data_room() == 0 {
+            // Noted, so that the credits are asked for.
+            self.note_stall(stalled_len.saturating_sub(BSDH_LEN).max(1));
+            return false;
+        }
+        let has_room = stalled_len == 0 || self.link.send_room(stalled_len) > 0;
+        if has_room {
+            self.note_unstalled();
+        }
+        has_room
+    }
+}

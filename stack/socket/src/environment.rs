@@ -1,0 +1,53 @@
+//! Settings from `SDP_*` variables.
+
+use std::fmt::Display;
+use std::io;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::InvalidSetting;
+use crate::engine::misuse;
+
+/// Leaves a value that code has set. Otherwise parses the variable, unless it is unset or empty.
+pub(crate) fn fill<T, E: Display>(
+    setting: &mut Option<T>,
+    name: &str,
+    parse: impl FnOnce(&str) -> Result<T, E>,
+) -> io::Result<()> {
+    if setting.is_none()
+        && let Some(text) = std::env::var_os(name)
+        && let text = text.to_string_lossy()
+        && !text.trim().is_empty()
+    {
+        *setting = Some(parse(text.trim()).map_err(|error| misuse(format!("{name}: {error}")))?);
+    }
+    Ok(())
+}
+
+pub(crate) fn described<T: FromStr>(
+    expected: &'static str,
+) -> impl Fn(&str) -> Result<T, InvalidSetting> {
+    move |text| text.parse().map_err(|_| InvalidSetting::new(text, expected))
+}
+
+pub(crate) fn size<T: TryFrom<u64>>(text: &str) -> Result<T, InvalidSetting> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok();
+    let bytes = bytes.and_then(|bytes| bytes.try_into().ok());
+    bytes.ok_or_else(|| InvalidSetting::new(text, "a size such as 4096 or 64K"))
+}
+
+fn is_off(text: &str) -> bool {
+    text == "0" || text.eq_ignore_ascii_case("off")
+}
+
+pub(crate) fn threshold(text: &str) -> Result<Option<usize>, InvalidSetting> {
+    if is_off(text) { Ok(None) } else { size(text).map(Some) }
+}
+
+pub(crate) fn time(text: &str) -> Result<Duration, InvalidSetting> {
+    humantime::parse_duration(text).map_err(|_| InvalidSetting::new(text, "a time such as 30s"))
+}
+
+pub(crate) fn period(text: &str) -> Result<Option<Duration>, InvalidSetting> {
+    if is_off(text) { Ok(None) } else { time(text).map(Some) }
+}

@@ -1,0 +1,105 @@
+//! A connection's settings and state at one moment.
+
+use std::fmt;
+
+use sdp_fabric::Kind;
+
+use crate::engine::Engine;
+use crate::{Path, Profile, RecvPoll, Transport};
+
+/// How far a connection has come in closing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// Both directions are open.
+    Established,
+    /// This end has ended its stream.
+    FinWait,
+    /// The peer has ended its stream.
+    CloseWait,
+    /// Both have.
+    Closed,
+    /// It was cut off.
+    Reset,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Established => "established",
+            Self::FinWait => "fin-wait",
+            Self::CloseWait => "close-wait",
+            Self::Closed => "closed",
+            Self::Reset => "reset",
+        })
+    }
+}
+
+/// The settings in effect on a connection, and its state.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// `Shm` or `Verbs`.
+    pub transport: Transport,
+    /// The RDMA device.
+    pub device: Option<String>,
+    /// The RDMA path's MTU in bytes.
+    pub mtu: Option<u32>,
+    /// This end's receive buffers now.
+    pub buffer_count: u32,
+    /// The size of each.
+    pub buffer_size: u32,
+    /// How long blocking calls spin.
+    pub recv_poll: RecvPoll,
+    /// The forced path, or `Auto`.
+    pub path: Path,
+    /// Which messages may be sent.
+    pub profile: Profile,
+    /// Larger writes use BZCopy.
+    pub bzcopy_threshold: Option<usize>,
+    /// Larger writes use ZCopy.
+    pub zcopy_threshold: Option<usize>,
+    /// How far it has come in closing.
+    pub state: State,
+    /// Bytes that have arrived and are unread.
+    pub receive_queue: usize,
+    /// Bytes that were accepted and are unsent.
+    pub send_queue: usize,
+    /// Messages that this end may send.
+    pub credits: u32,
+    /// Messages that the peer may send.
+    pub peer_credits: u32,
+}
+
+impl Info {
+    pub(crate) fn of(engine: &mut Engine, recv_poll: RecvPoll) -> Self {
+        let properties = engine.link().properties();
+        let (tuning, protocol) = (engine.tuning(), engine.protocol());
+        let ((buffer_count, buffer_size), (receive_queue, send_queue)) =
+            (engine.buffers(), engine.queues());
+        let threshold = |bytes| (bytes != usize::MAX).then_some(bytes);
+        Self {
+            transport: if properties.kind == Kind::Shm { Transport::Shm } else { Transport::Verbs },
+            device: properties.device,
+            mtu: properties.mtu,
+            buffer_count,
+            buffer_size,
+            recv_poll,
+            path: tuning.path,
+            profile: tuning.profile,
+            bzcopy_threshold: threshold(tuning.bzcopy_threshold),
+            zcopy_threshold: threshold(tuning.zcopy_threshold),
+            state: match (protocol.source.is_finished(), protocol.sink.is_ended()) {
+                _ if engine.is_reset() => State::Reset,
+                (false, false) => State::Established,
+                (true, false) => State::FinWait,
+                (false, true) => State::CloseWait,
+                (true, true) => State::Closed,
+            },
+            receive_queue,
+            send_queue,
+            credits: protocol.credits().own(),
+            peer_credits: protocol.credits().peer(),
+        }
+    }
+}

@@ -1,0 +1,356 @@
+//! The listener. The background thread makes its connections, so that they need no `accept`.
+
+use std::collections::VecDeque;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::Duration;
+use std::{fmt, io, mem};
+
+use sdp_fabric::{Kind, Listener, shm, verbs};
+
+use crate::background::{Background, Cause, Tended, Watch, lock};
+use crate::connection::Connection;
+use crate::engine::would_block;
+use crate::mio_source::Registration;
+use crate::readiness::Wakers;
+use crate::stream::checked_ttl;
+use crate::{Builder, Readiness, SdpStream, Transport, lifecycle};
+
+const DEFAULT_BACKLOG: u32 = 128;
+
+/// Connectors that the fabric keeps waiting while the backlog is full.
+const FABRIC_BACKLOG: u32 = 4096;
+
+/// Beyond this many unfinished handshakes the oldest is dropped, so silent clients block nobody.
+const MAX_HANDSHAKES: usize = 256;
+
+/// Connectors taken in one go, before other sockets get their turn.
+const BATCH: usize = 32;
+
+/// How soon to try again after running out of descriptors or memory.
+const RETRY: Duration = Duration::from_millis(20);
+
+/// A port that accepts SDP connections, used as a [`std::net::TcpListener`] is.
+///
+/// ```
+/// use sockets_direct::{SdpListener, SdpStream};
+///
+/// let listener = SdpListener::bind("127.0.0.1:0")?;
+/// let client = SdpStream::connect(listener.local_addr()?)?;
+/// let (_server, address) = listener.accept()?;
+/// assert_eq!(address, client.local_addr()?);
+/// # Ok::<(), std::io::Error>(())
+/// ```
+pub struct SdpListener {
+    pub(crate) registration: Option<Registration>,
+    owner: Arc<Owner>,
+}
+
+/// Shared by a listener's clones.
+struct Owner(Arc<Acceptor>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+pub(crate) struct Acceptor {
+    pub settings: Arc<Builder>,
+    address: SocketAddr,
+    background: &'static Background,
+    id: usize,
+    queue: Mutex<Queue>,
+    arrived: Condvar,
+}
+
+struct Queue {
+    /// Empty once the listener has been closed.
+    ports: Vec<(Kind, Box<dyn Listener>)>,
+    handshakes: VecDeque<Arc<Connection>>,
+    ready: VecDeque<SdpStream>,
+    /// The backlog was full, so connectors may be waiting in the fabric.
+    paused: bool,
+    wakers: Wakers,
+    /// The waker that stands for a `mio` registration.
+    mio: Option<Waker>,
+    nonblocking: bool,
+    ttl: u8,
+}
+
+fn bind_ports(
+    address: SocketAddr,
+    transport: Transport,
+) -> io::Result<Vec<(Kind, Box<dyn Listener>)>> {
+    if transport == Transport::Verbs {
+        return Ok(vec![(Kind::Verbs, verbs::listen(address, FABRIC_BACKLOG)?)]);
+    }
+    let mut tries_left = if address.port() == 0 { 32 } else { 0 };
+    loop {
+        let mut ports = vec![(Kind::Shm, shm::listen(address, FABRIC_BACKLOG)?)];
+        if transport == Transport::Auto && !address.ip().to_canonical().is_loopback() {
+            let mut same_port = address;
+            same_port.set_port(ports[0].1.local_addr().port());
+            match verbs::listen(same_port, FABRIC_BACKLOG) {
+                Ok(port) => ports.push((Kind::Verbs, port)),
+                Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                    tracing::debug!(%address, %error, "listening on shm only");
+                }
+                Err(error) if tries_left == 0 => return Err(error),
+                Err(_) => {
+                    tries_left -= 1;
+                    continue;
+                }
+            }
+        }
+        return Ok(ports);
+    }
+}
+
+impl Acceptor {
+    fn lock(&self) -> io::Result<MutexGuard<'_, Queue>> {
+        if lifecycle::is_current(self.background) {
+            Ok(lock(&self.queue))
+        } else {
+            Err(lifecycle::inherited())
+        }
+    }
+
+    fn close(&self) {
+        let Ok(mut queue) = self.lock() else { return };
+        for (_, port) in queue.ports.drain(..) {
+            self.background.unwatch(port.fd(), Watch::Doorbell);
+        }
+        let (handshakes, ready) = (mem::take(&mut queue.handshakes), mem::take(&mut queue.ready));
+        self.announce(&mut queue);
+        drop(queue);
+        self.background.remove(self.id);
+        handshakes.iter().for_each(|handshake| handshake.refuse());
+        ready.iter().for_each(SdpStream::abort);
+        tracing::debug!(address = %self.address, "stopped listening");
+    }
+
+    fn announce(&self, queue: &mut Queue) {
+        self.arrived.notify_all();
+        queue.wakers.wake(Readiness::READ);
+        if let Some(mio) = &queue.mio {
+            mio.wake_by_ref();
+        }
+    }
+
+    pub fn handshake_ended(&self, stream: SdpStream, is_open: bool) {
+        let mut queue = lock(&self.queue);
+        queue.handshakes.retain(|handshake| !Arc::ptr_eq(handshake, stream.connection()));
+        if is_open && !queue.ports.is_empty() {
+            queue.ready.push_back(stream);
+            return self.announce(&mut queue);
+        }
+        drop(queue);
+        stream.abort();
+    }
+
+    /// The next connector, and the handshake that has to make way for it.
+    fn take_connector(self: &Arc<Self>) -> Option<(Arc<Connection>, Option<Arc<Connection>>)> {
+        let mut queue = lock(&self.queue);
+        queue.paused =
+            queue.ready.len() >= self.settings.backlog.unwrap_or(DEFAULT_BACKLOG).max(1) as usize;
+        if queue.paused || queue.ports.is_empty() {
+            return None;
+        }
+        // Neither fabric may starve the other.
+        queue.ports.rotate_left(1);
+        let (kind, handshake) =
+            queue.ports.iter_mut().find_map(|(kind, port)| match port.poll_incoming() {
+                Ok(handshake) => Some((*kind, handshake?)),
+                Err(error) => {
+                    tracing::warn!(address = %self.address, %error, "cannot take a connection");
+                    self.background.visit_in(self.id, RETRY);
+                    None
+                }
+            })?;
+        let connection = Connection::incoming(self.background, handshake, kind, self);
+        queue.handshakes.push_back(connection.clone());
+        let is_crowded = queue.handshakes.len() > MAX_HANDSHAKES;
+        Some((connection, if is_crowded { queue.handshakes.pop_front() } else { None }))
+    }
+}
+
+impl Tended for Acceptor {
+    fn tend(self: Arc<Self>, _: Cause) {
+        for _ in 0..BATCH {
+            let Some((connection, oldest)) = self.take_connector() else { return };
+            if let Some(oldest) = oldest {
+                oldest.refuse();
+            }
+            connection.tend(Cause::Lifeline);
+        }
+        self.background.visit_in(self.id, Duration::ZERO);
+    }
+}
+
+impl SdpListener {
+    pub(crate) fn open(address: SocketAddr, settings: Arc<Builder>) -> io::Result<Self> {
+        let background = lifecycle::background()?;
+        let ports = bind_ports(address, settings.transport.unwrap_or_default())?;
+        let (address, id) = (ports[0].1.local_addr(), background.new_id());
+        let queue = Mutex::new(Queue {
+            ports,
+            handshakes: VecDeque::new(),
+            ready: VecDeque::new(),
+            paused: false,
+            wakers: Wakers::default(),
+            mio: None,
+            nonblocking: false,
+            ttl: 64,
+        });
+        let owner = Owner(Arc::new(Acceptor {
+            settings,
+            address,
+            background,
+            id,
+            queue,
+            arrived: Condvar::new(),
+        }));
+        background.insert(id, owner.0.clone());
+        let watch = |(_, port): &(Kind, Box<dyn Listener>)| {
+            background.watch(id, port.fd(), Watch::Doorbell)
+        };
+        owner.0.lock()?.ports.iter().try_for_each(watch)?;
+        tracing::debug!(%address, "listening");
+        Ok(Self { registration: None, owner: Arc::new(owner) })
+    }
+
+    /// Listens with the settings of the environment. A [`Builder`] can set them in code.
+    pub fn bind(addresses: impl ToSocketAddrs) -> io::Result<Self> {
+        Builder::new().bind(addresses)
+    }
+
+    /// The bound address, with the port that was chosen for port 0.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.owner.0.address)
+    }
+
+    /// Another handle to the same listener.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { registration: None, owner: self.owner.clone() })
+    }
+
+    /// Takes the next connection. It blocks, even if the listener does not.
+    pub fn accept(&self) -> io::Result<(SdpStream, SocketAddr)> {
+        let acceptor = &self.owner.0;
+        let mut queue = acceptor.lock()?;
+        let stream = loop {
+            match queue.ready.pop_front() {
+                Some(stream) => break stream,
+                None if queue.ports.is_empty() => {
+                    return Err(io::Error::from_raw_os_error(libc::EINVAL));
+                }
+                None if queue.nonblocking => return Err(would_block()),
+                None => {
+                    queue = acceptor.arrived.wait(queue).unwrap_or_else(PoisonError::into_inner)
+                }
+            }
+        };
+        if mem::take(&mut queue.paused) {
+            acceptor.background.visit_in(acceptor.id, Duration::ZERO);
+        }
+        drop(queue);
+        let peer = stream.peer_addr()?;
+        Ok((stream, peer))
+    }
+
+    /// Calls [`accept`](Self::accept) for ever.
+    pub fn incoming(&self) -> Incoming<'_> {
+        Incoming(self)
+    }
+
+    /// Only remembered: the fabric chooses the hop limit.
+    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        self.owner.0.lock()?.ttl = checked_ttl(ttl)?;
+        Ok(())
+    }
+
+    /// See [`set_ttl`](Self::set_ttl).
+    pub fn ttl(&self) -> io::Result<u32> {
+        Ok(self.owner.0.lock()?.ttl.into())
+    }
+
+    /// Always `None`: a failed handshake costs only that connection.
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        self.owner.0.lock().map(|_| None)
+    }
+
+    /// Makes `accept` give `WouldBlock` instead of waiting.
+    pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        self.owner.0.lock()?.nonblocking = nonblocking;
+        Ok(())
+    }
+
+    /// Frees the port, resets connections that were not accepted, and makes `accept` fail.
+    pub fn shutdown(&self) {
+        self.owner.0.close();
+    }
+
+    /// `READ` if `accept` would not wait.
+    pub fn poll_ready(&self) -> Readiness {
+        self.owner.0.lock().map_or(Readiness::READ, |queue| queue.readiness())
+    }
+
+    /// As [`poll_ready`](Self::poll_ready). If it is not ready, `waker` is woken once when it is.
+    pub fn arm(&self, waker: &Waker) -> Readiness {
+        let Ok(mut queue) = self.owner.0.lock() else { return Readiness::READ };
+        let ready = queue.readiness();
+        if ready.is_empty() {
+            queue.wakers.add(Readiness::READ, waker);
+        }
+        ready
+    }
+
+    /// Forgets a waker that was given to [`arm`](Self::arm).
+    pub fn disarm(&self, waker: &Waker) {
+        if let Ok(mut queue) = self.owner.0.lock() {
+            queue.wakers.remove(Readiness::all(), waker);
+        }
+    }
+
+    pub(crate) fn set_mio(&self, waker: Option<Waker>) -> io::Result<()> {
+        let mut queue = self.owner.0.lock()?;
+        queue.mio = waker;
+        if !queue.readiness().is_empty() {
+            self.owner.0.announce(&mut queue);
+        }
+        Ok(())
+    }
+}
+
+impl Queue {
+    fn readiness(&self) -> Readiness {
+        if self.ready.is_empty() && !self.ports.is_empty() {
+            Readiness::empty()
+        } else {
+            Readiness::READ
+        }
+    }
+}
+
+impl fmt::Debug for SdpListener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SdpListener").field("addr", &self.owner.0.address).finish()
+    }
+}
+
+/// The connections of a listener, from [`SdpListener::incoming`].
+#[derive(Debug)]
+#[must_use = "iterators are lazy"]
+pub struct Incoming<'a>(&'a SdpListener);
+
+impl Iterator for Incoming<'_> {
+    type Item = io::Result<SdpStream>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(self.0.accept().map(|(stream, _)| stream))
+    }
+}
+
+impl std::iter::FusedIterator for Incoming<'_> {}

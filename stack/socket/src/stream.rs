@@ -1,0 +1,414 @@
+//! The stream, as programs see it.
+
+use std::fmt;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use crate::connection::{Connection, Options, Wait, not_connected};
+use crate::engine::{Engine, misuse};
+use crate::mio_source::Registration;
+use crate::{Buffer, Builder, Info, Readiness, RecvPoll, Stats};
+
+/// A byte stream to another SDP endpoint, used as a [`std::net::TcpStream`] is.
+///
+/// Once a write has returned, its bytes reach the peer with no further call. Dropping the last
+/// handle closes the connection in the background, as does the end of the process.
+///
+/// ```
+/// use std::io::{Read, Write};
+/// use std::net::Shutdown;
+/// use sockets_direct::{SdpListener, SdpStream};
+///
+/// let listener = SdpListener::bind("127.0.0.1:0")?;
+/// let mut client = SdpStream::connect(listener.local_addr()?)?;
+/// let (server, _) = listener.accept()?;
+/// std::thread::spawn(move || std::io::copy(&mut &server, &mut &server));
+///
+/// client.write_all(b"ping")?;
+/// client.shutdown(Shutdown::Write)?;
+/// let mut echo = Vec::new();
+/// client.read_to_end(&mut echo)?;
+/// assert_eq!(echo, b"ping");
+/// # Ok::<(), std::io::Error>(())
+/// ```
+pub struct SdpStream {
+    // Dropped first: it must be gone before the connection is released.
+    pub(crate) registration: Option<Registration>,
+    connection: Arc<Connection>,
+    owner: Arc<Owner>,
+}
+
+/// Shared by a stream's clones. The background thread keeps the connection for longer.
+struct Owner(Arc<Connection>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let linger = self.0.lock().ok().and_then(|inner| inner.options.linger);
+        if linger.is_some_and(|linger| !linger.is_zero()) && self.0.call(Engine::abandon).is_ok() {
+            let _ = self.0.block(Wait::Close(linger), |engine, _| engine.poll_handed_over());
+        }
+        self.0.release();
+    }
+}
+
+fn checked_timeout(timeout: Option<Duration>) -> io::Result<Option<Duration>> {
+    if timeout == Some(Duration::ZERO) {
+        Err(misuse("cannot set a 0 duration timeout"))
+    } else {
+        Ok(timeout)
+    }
+}
+
+pub(crate) fn checked_ttl(ttl: u32) -> io::Result<u8> {
+    ttl.try_into().ok().filter(|&ttl| ttl > 0).ok_or(io::Error::from_raw_os_error(libc::EINVAL))
+}
+
+/// What `TcpStream` has.
+impl SdpStream {
+    pub(crate) fn new(connection: Arc<Connection>) -> Self {
+        Self { registration: None, owner: Arc::new(Owner(connection.clone())), connection }
+    }
+
+    pub(crate) fn connection(&self) -> &Arc<Connection> {
+        &self.connection
+    }
+
+    fn options<T>(&self, access: impl FnOnce(&mut Options) -> T) -> io::Result<T> {
+        Ok(access(&mut self.connection.lock()?.options))
+    }
+
+    /// Connects with the settings of the environment. A [`Builder`] can set them in code.
+    pub fn connect(addresses: impl ToSocketAddrs) -> io::Result<Self> {
+        Builder::new().connect(addresses)
+    }
+
+    /// Connects, or gives `TimedOut`.
+    pub fn connect_timeout(address: &SocketAddr, timeout: Duration) -> io::Result<Self> {
+        Builder::new().connect_timeout(address, timeout)
+    }
+
+    /// The other end's address.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        self.connection.lock()?.peer.ok_or_else(not_connected)
+    }
+
+    /// This end's address.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.connection.lock()?.local.ok_or_else(not_connected)
+    }
+
+    /// Ends reading, writing or both. The peer reads everything written, then the end of the stream.
+    pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
+        self.connection.call(|engine| {
+            engine.progress();
+            if how != Shutdown::Write {
+                engine.shutdown_read();
+            }
+            if how != Shutdown::Read {
+                engine.shutdown_write();
+            }
+            if engine.is_reset() { Err(not_connected()) } else { Ok(()) }
+        })?
+    }
+
+    /// Another handle to the same connection and the same options.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self {
+            registration: None,
+            connection: self.connection.clone(),
+            owner: self.owner.clone(),
+        })
+    }
+
+    /// Makes a read that has waited this long give `WouldBlock`.
+    pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        let timeout = checked_timeout(timeout)?;
+        self.options(|options| options.read_timeout = timeout)
+    }
+
+    /// Makes a write that has waited this long give its count so far, or `WouldBlock`.
+    pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        let timeout = checked_timeout(timeout)?;
+        self.options(|options| options.write_timeout = timeout)
+    }
+
+    /// See [`set_read_timeout`](Self::set_read_timeout).
+    pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
+        self.options(|options| options.read_timeout)
+    }
+
+    /// See [`set_write_timeout`](Self::set_write_timeout).
+    pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
+        self.options(|options| options.write_timeout)
+    }
+
+    /// Reads, but leaves the bytes unread. It shows 256 KiB at most.
+    pub fn peek(&self, into: &mut [u8]) -> io::Result<usize> {
+        self.connection.block(Wait::Read, |engine, _| engine.peek(into))
+    }
+
+    /// Only remembered: a write is never held back to wait for more.
+    pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
+        self.options(|options| options.nodelay = nodelay)
+    }
+
+    /// See [`set_nodelay`](Self::set_nodelay).
+    pub fn nodelay(&self) -> io::Result<bool> {
+        self.options(|options| options.nodelay)
+    }
+
+    /// Only remembered: the fabric chooses the hop limit.
+    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        let ttl = checked_ttl(ttl)?;
+        self.options(|options| options.ttl = ttl)
+    }
+
+    /// See [`set_ttl`](Self::set_ttl).
+    pub fn ttl(&self) -> io::Result<u32> {
+        self.options(|options| options.ttl.into())
+    }
+
+    /// The error that ended the connection or the attempt to make it, unless a call has reported it.
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        let _ = self.connection.call(Engine::progress);
+        Ok(self.connection.lock()?.take_error())
+    }
+
+    /// Makes calls give `WouldBlock` instead of waiting. Such calls always copy.
+    pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        self.options(|options| options.nonblocking = nonblocking)
+    }
+}
+
+/// Closing, and settings of a live connection.
+impl SdpStream {
+    /// Ends this end's stream, and waits until the peer has it all and has ended its own. `Ok` means
+    /// that the close was clean. Read to the end first, or the peer may be unable to finish.
+    pub fn close(&self) -> io::Result<()> {
+        self.connection.call(Engine::shutdown_write)?;
+        self.connection.block(Wait::Close(None), |engine, _| engine.poll_closed())
+    }
+
+    /// Resets the connection. Bytes that are still on their way may be lost.
+    pub fn abort(&self) {
+        let _ = self.connection.call(Engine::abort);
+    }
+
+    /// As SO_LINGER: the drop waits this long for the bytes to be delivered, and zero resets.
+    pub fn set_linger(&self, linger: Option<Duration>) -> io::Result<()> {
+        self.options(|options| options.linger = linger)
+    }
+
+    /// See [`set_linger`](Self::set_linger).
+    pub fn linger(&self) -> io::Result<Option<Duration>> {
+        self.options(|options| options.linger)
+    }
+
+    /// Probes the peer after this long without traffic. A probe that fails resets the connection.
+    pub fn set_keepalive(&self, period: Option<Duration>) -> io::Result<()> {
+        let period = checked_timeout(period)?;
+        self.connection.call(|engine| engine.tuning_mut().keepalive = period)?;
+        self.connection.visit_now();
+        Ok(())
+    }
+
+    /// Sets how long blocking calls spin.
+    pub fn set_recv_poll(&self, recv_poll: RecvPoll) -> io::Result<()> {
+        self.options(|options| options.recv_poll = recv_poll)
+    }
+
+    /// Makes larger writes use BZCopy; `None` is never.
+    pub fn set_bzcopy_threshold(&self, threshold: Option<usize>) -> io::Result<()> {
+        self.connection
+            .call(|engine| engine.tuning_mut().bzcopy_threshold = threshold.unwrap_or(usize::MAX))
+    }
+
+    /// Makes larger writes use ZCopy; `None` is never.
+    pub fn set_zcopy_threshold(&self, threshold: Option<usize>) -> io::Result<()> {
+        self.connection.call(|engine| engine.tuning_mut().set_zcopy_threshold(threshold))
+    }
+
+    /// The settings in effect, and the state.
+    pub fn info(&self) -> io::Result<Info> {
+        let recv_poll = self.options(|options| options.recv_poll)?;
+        self.connection.call(|engine| {
+            engine.progress();
+            Info::of(engine, recv_poll)
+        })
+    }
+
+    /// The counters so far.
+    pub fn stats(&self) -> Stats {
+        self.connection.call(|engine| engine.stats()).unwrap_or_default()
+    }
+}
+
+/// Urgent data, with TCP's rules, and experimental messages.
+impl SdpStream {
+    /// Sends one urgent byte, behind everything written so far.
+    pub fn send_urgent(&self, byte: u8) -> io::Result<()> {
+        self.connection.block(Wait::Write, |engine, _| engine.write_urgent(byte))
+    }
+
+    /// Takes the urgent byte. It never waits: `WouldBlock` means that one is on its way, and
+    /// `InvalidInput` that there is none or that it is inline.
+    pub fn recv_urgent(&self) -> io::Result<u8> {
+        self.connection.call(|engine| engine.read_urgent(true))?
+    }
+
+    /// As [`recv_urgent`](Self::recv_urgent), but the byte can be taken again.
+    pub fn peek_urgent(&self) -> io::Result<u8> {
+        self.connection.call(|engine| engine.read_urgent(false))?
+    }
+
+    /// Whether every byte before the urgent one has been read. A read never crosses that mark.
+    pub fn at_mark(&self) -> io::Result<bool> {
+        self.connection.call(|engine| {
+            engine.progress();
+            engine.at_mark()
+        })
+    }
+
+    /// As SO_OOBINLINE: leaves the urgent byte in the stream.
+    pub fn set_urgent_inline(&self, inline: bool) -> io::Result<()> {
+        self.connection.call(|engine| engine.set_urgent_inline(inline))
+    }
+
+    /// See [`Engine::write_experimental`].
+    pub fn send_experimental(&self, mid: u8, payload: &[u8]) -> io::Result<()> {
+        self.connection.block(Wait::Write, |engine, _| engine.write_experimental(mid, payload))
+    }
+
+    /// Waits for an experimental message, and gives its MID and payload.
+    pub fn recv_experimental(&self) -> io::Result<(u8, Vec<u8>)> {
+        self.connection.block(Wait::Read, |engine, _| engine.read_experimental())
+    }
+}
+
+/// Buffers that the stack allocates: no registration per transfer, and several transfers in flight.
+///
+/// ```
+/// # use std::io::Read;
+/// # use sockets_direct::{SdpListener, SdpStream};
+/// # let listener = SdpListener::bind("127.0.0.1:0")?;
+/// # let stream = SdpStream::connect(listener.local_addr()?)?;
+/// # let (mut peer, _) = listener.accept()?;
+/// let mut buffer = stream.allocate(1 << 20)?;
+/// buffer.write_at(0, b"bulk");
+/// stream.post_send(buffer, 1 << 20)?;
+///
+/// let mut received = vec![0; 1 << 20];
+/// peer.read_exact(&mut received)?;
+/// assert!(received.starts_with(b"bulk"));
+/// let free_again = stream.take_sent()?;
+/// # Ok::<(), std::io::Error>(())
+/// ```
+impl SdpStream {
+    /// Allocates a zeroed buffer for use on this connection.
+    pub fn allocate(&self, len: usize) -> io::Result<Buffer> {
+        self.connection.call(|engine| engine.allocate(len))?
+    }
+
+    /// Queues the first `len` bytes of `buffer`, behind everything written so far. It never waits.
+    pub fn post_send(&self, buffer: Buffer, len: usize) -> io::Result<()> {
+        self.connection.call(|engine| engine.post_send(buffer, len))?
+    }
+
+    /// Waits, as a write does, until the oldest posted buffer has been sent and is free again.
+    pub fn take_sent(&self) -> io::Result<Buffer> {
+        self.connection.block(Wait::Write, |engine, _| engine.take_sent())
+    }
+
+    /// Queues `buffer` for the next stream bytes. Reads are refused while any is queued.
+    pub fn post_receive(&self, buffer: Buffer) -> io::Result<()> {
+        self.connection.call(|engine| engine.post_receive(buffer))?
+    }
+
+    /// Waits, as a read does, for a posted buffer and the count of bytes in it. Zero is the end of
+    /// the stream.
+    pub fn take_received(&self) -> io::Result<(Buffer, usize)> {
+        self.connection.block(Wait::Read, |engine, _| engine.take_received())
+    }
+}
+
+/// For those who build their own event loop. [`PollLoop`](crate::poll::PollLoop) and `mio` use this.
+impl SdpStream {
+    /// Takes in what has arrived, far enough to say whether `interest` is ready. No system call.
+    #[inline]
+    pub fn poll_ready(&self, interest: Readiness) -> Readiness {
+        self.connection.poll_ready(interest)
+    }
+
+    /// What is ready now. If none of `interest` is, `waker` is woken once when some of it is. It is
+    /// woken with the stream locked, so it must not call the stream.
+    pub fn arm(&self, interest: Readiness, waker: &Waker) -> Readiness {
+        self.connection.arm(interest, waker)
+    }
+
+    /// Forgets a waker that was given to [`arm`](Self::arm).
+    pub fn disarm(&self, waker: &Waker) {
+        self.connection.disarm(waker);
+    }
+
+    /// Saves armed wakers their way through the background thread. The caller polls this descriptor,
+    /// and calls [`answer_doorbell`](Self::answer_doorbell) when it is readable. `None` while
+    /// connecting, and for a stream that shares a loop's completion queues.
+    pub fn claim_doorbell(&self) -> io::Result<Option<BorrowedFd<'_>>> {
+        // SAFETY: the queue pair, and so its doorbell, lives as long as the connection.
+        Ok(self.connection.claim_doorbell()?.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) }))
+    }
+
+    /// Ends one claim to the doorbell.
+    pub fn release_doorbell(&self) {
+        self.connection.release_doorbell();
+    }
+
+    /// Drains the doorbell and wakes the wakers that are due. If the poller saw a hang-up, say so;
+    /// the descriptor then stays readable for good, and has no more to tell.
+    pub fn answer_doorbell(&self, hung_up: bool) {
+        self.connection.answer_doorbell(hung_up);
+    }
+}
+
+macro_rules! read_and_write {
+    ($($type:ty),*) => {$(
+        impl Read for $type {
+            #[inline]
+            fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+                self.connection.read(into)
+            }
+
+            fn read_vectored(&mut self, slices: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+                self.connection.read_vectored(slices)
+            }
+        }
+
+        impl Write for $type {
+            #[inline]
+            fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+                self.connection.write(bytes)
+            }
+
+            fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+                self.connection.write_vectored(slices)
+            }
+
+            fn flush(&mut self) -> io::Result<()> {
+                Ok(())
+            }
+        }
+    )*};
+}
+
+read_and_write!(SdpStream, &SdpStream);
+
+impl fmt::Debug for SdpStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (local, peer) = (self.local_addr().ok(), self.peer_addr().ok());
+        f.debug_struct("SdpStream").field("addr", &local).field("peer", &peer).finish()
+    }
+}

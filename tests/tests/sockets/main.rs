@@ -1,0 +1,3 @@
+//! The socket API, on the fabric that the environment chooses.
+
+mod paths;
