@@ -4,11 +4,14 @@ use std::fmt;
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sdp_fabric::Kind;
+use sdp_fabric::capture::Recorder;
 
+use crate::capture::Capture;
 use crate::connection::Connection;
 use crate::engine::{Tuning, misuse};
 use crate::environment::{self as env, fill};
@@ -46,6 +49,9 @@ pub struct Builder {
     pub(crate) recv_poll: Option<RecvPoll>,
     pub(crate) backlog: Option<u32>,
     pub(crate) groups: Vec<Arc<Group>>,
+    /// Opened when a listener or a stream is made.
+    pub(crate) recorder: Option<Recorder>,
+    capture: Capture,
     buffer_count: Option<u32>,
     buffer_size: Option<u32>,
     path: Option<Path>,
@@ -114,6 +120,24 @@ impl Builder {
         Self { path_policy: Some(Arc::new(policy)), ..self }
     }
 
+    /// Records connections in this pcapng file, which Wireshark decodes as SDP. `SDP_CAPTURE`.
+    pub fn capture(mut self, file: impl Into<PathBuf>) -> Self {
+        self.capture.file = Some(file.into());
+        self
+    }
+
+    /// The bytes kept of each captured frame; 0, the default, keeps all. `SDP_CAPTURE_SNAPLEN`.
+    pub fn capture_snap_len(mut self, len: u32) -> Self {
+        self.capture.snap_len = Some(len);
+        self
+    }
+
+    /// The size at which a capture stops. The default is 1 GiB. `SDP_CAPTURE_LIMIT`.
+    pub fn capture_limit(mut self, len: u64) -> Self {
+        self.capture.limit = Some(len);
+        self
+    }
+
     /// On `verbs`, makes connections share the completion queues of these loops, taking turns.
     pub fn poll_loop<T>(self, loops: &[Remote<T>]) -> Self {
         Self { groups: loops.iter().map(Remote::group).collect(), ..self }
@@ -151,11 +175,17 @@ impl Builder {
 
     /// These settings for an [`Engine`](crate::engine::Engine) on a fabric of this kind.
     pub fn tuning(&self, kind: Kind) -> io::Result<Tuning> {
-        Ok(self.resolved()?.resolved_tuning(kind))
+        Ok(self.checked()?.resolved_tuning(kind))
+    }
+
+    /// A checked copy that is ready to make connections.
+    fn resolved(&self) -> io::Result<Arc<Self>> {
+        let checked = self.checked()?;
+        Ok(Arc::new(Self { recorder: self.capture.clone().open()?, ..checked }))
     }
 
     /// A checked copy, with the environment applied.
-    fn resolved(&self) -> io::Result<Arc<Self>> {
+    fn checked(&self) -> io::Result<Self> {
         let mut this = self.clone();
         fill(&mut this.transport, "SDP_TRANSPORT", str::parse)?;
         fill(&mut this.source, "SDP_SOURCE", env::described("an IP address"))?;
@@ -178,7 +208,7 @@ impl Builder {
                 "the legacy profile (SDP_PROFILE) has no write-zcopy path (SDP_PATH)",
             ));
         }
-        Ok(Arc::new(this))
+        Ok(this)
     }
 
     pub(crate) fn resolved_tuning(&self, kind: Kind) -> Tuning {

@@ -23,6 +23,7 @@
 mod background;
 mod buffer;
 mod builder;
+mod capture;
 mod connection;
 pub mod engine;
 mod environment;

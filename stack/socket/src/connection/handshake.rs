@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
+use sdp_fabric::capture::Recorder;
 use sdp_fabric::{Established, Handshake, Kind, QueueConfig, Step, shm, verbs};
 use sdp_proto::wire::Hello;
 use sdp_proto::{Offer, Role, Violation};
@@ -16,7 +17,7 @@ use crate::background::{Background, Watch, lock};
 use crate::engine::{Engine, Failure, Tuning};
 use crate::group::Group;
 use crate::listener::Acceptor;
-use crate::{Builder, SdpStream, Transport, lifecycle};
+use crate::{Builder, SdpStream, Transport, capture, lifecycle};
 
 /// How long a connector may take over its part.
 const ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,6 +26,7 @@ const BACKLOG_RETRY: Duration = Duration::from_millis(10);
 pub(super) struct Dial {
     handshake: Box<dyn Handshake>,
     tuning: Tuning,
+    recorder: Option<Recorder>,
     /// Where the connection goes once it is made, at the accepting end.
     acceptor: Option<Weak<Acceptor>>,
     deadline: Option<Instant>,
@@ -117,7 +119,8 @@ impl Connection {
             _ => verbs::connect(settings.source, to, &config, hello),
         }?;
         let deadline = Instant::now().checked_add(timeout);
-        let dial = Dial { handshake, tuning, acceptor: None, deadline, watched: false };
+        let recorder = settings.recorder.clone();
+        let dial = Dial { handshake, tuning, recorder, acceptor: None, deadline, watched: false };
         let this = Self::new(background, id, group, settings, dial);
         lock(&this.inner).local = local.get().copied();
         Ok(SdpStream::new(this))
@@ -172,6 +175,7 @@ impl Connection {
         let dial = Dial {
             handshake,
             tuning,
+            recorder: settings.recorder.clone(),
             acceptor: Some(Arc::downgrade(acceptor)),
             deadline,
             watched: false,
@@ -224,14 +228,15 @@ impl Connection {
     }
 
     fn open(&self, inner: &mut Inner, established: Established) -> io::Result<()> {
-        let Established { link, local, peer, private_data } = established;
+        let Established { local, peer, ref private_data, .. } = established;
         let Stage::Connecting(dial) = mem::replace(&mut inner.stage, Stage::Failed(None)) else {
             return Ok(());
         };
         let (role, offer) = match dial.acceptor {
-            Some(_) => (Role::Acceptor, Offer::from_hello(&private_data)),
-            None => (Role::Connector, Offer::from_hello_ack(&private_data)),
+            Some(_) => (Role::Acceptor, Offer::from_hello(private_data)),
+            None => (Role::Connector, Offer::from_hello_ack(private_data)),
         };
+        let link = capture::tap(dial.recorder.as_ref(), established, role, dial.tuning.offer());
         let mut engine = Engine::new(link, role, offer.map_err(refusal)?, dial.tuning);
         if let Some(shm) = engine.link().shm() {
             self.waiter.get_or_init(|| shm.waiter());
