@@ -6,7 +6,6 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{hint, io, mem};
 
-use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
 
@@ -65,7 +64,6 @@ pub struct PollLoop<T> {
     generation: u32,
     busy: Vec<Key>,
     epoll: OwnedFd,
-    events: Vec<epoll::Event>,
     remote: Remote<T>,
     recv_poll: RecvPoll,
     spinner: Spinner,
@@ -100,7 +98,6 @@ impl<T> PollLoop<T> {
             generation: 0,
             busy: Vec::new(),
             epoll,
-            events: Vec::with_capacity(256),
             remote,
             recv_poll,
             spinner: Spinner::default(),
@@ -383,19 +380,13 @@ impl<T> PollLoop<T> {
         nap: Option<Duration>,
         handler: &mut Handler<'_, T>,
     ) -> io::Result<usize> {
-        let mut events = mem::take(&mut self.events);
-        events.clear();
+        let mut events = [mem::MaybeUninit::uninit(); 256];
         let nap = nap.and_then(|nap| nap.try_into().ok());
-        let waited = epoll::wait(&self.epoll, spare_capacity(&mut events), nap.as_ref());
+        let waited = epoll::wait(&self.epoll, &mut events, nap.as_ref());
         self.remote.mailbox.asleep.store(false, Relaxed);
         self.kernel_asked = self.read_clock();
-        let calls = events
-            .iter()
-            .map(|event| self.handle_event(event.data.u64(), event.flags, handler))
-            .sum();
-        self.events = events;
-        waited?;
-        calls
+        let (events, _) = waited?;
+        events.iter().map(|event| self.handle_event(event.data.u64(), event.flags, handler)).sum()
     }
 
     fn handle_event(
@@ -428,5 +419,20 @@ impl<T> PollLoop<T> {
 impl Key {
     fn event_data(self) -> EventData {
         EventData::new_u64(u64::from(self.generation) << 32 | u64::from(self.index))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loop_can_be_filled_on_one_thread_and_run_on_another() {
+        let (reader, mut writer) = io::pipe().unwrap();
+        let mut poll = PollLoop::new(RecvPoll::Off).unwrap();
+        poll.add(OwnedFd::from(reader), ()).unwrap();
+        io::Write::write_all(&mut writer, b".").unwrap();
+        let turn = std::thread::spawn(move || poll.turn(None, |_, _, (), _| Next::Remove));
+        assert_eq!(turn.join().unwrap().unwrap(), 1);
     }
 }
