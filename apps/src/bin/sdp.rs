@@ -1,0 +1,5 @@
+//! The `sdp` program.
+
+fn main() -> std::process::ExitCode {
+    sdp_apps::sdp()
+}

@@ -1,0 +1,187 @@
+//! What is measured, and how rounds are summed up.
+
+use std::collections::BTreeMap;
+
+use distrs::StudentsT;
+use serde::Serialize;
+
+use crate::client::Ends;
+use crate::report::Report;
+use crate::resources::Footprint;
+use crate::units::{nanoseconds, three_digits};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Metric {
+    /// The mean, which is what the other stacks' programs give too.
+    RoundTripNs,
+    P99Ns,
+    BitsPerSecond,
+    TransactionsPerSecond,
+    /// Of both ends together, like the next two.
+    CpuNsPerTransaction,
+    CpuNsPerKib,
+    Cores,
+    /// At the end that has more, like the next three.
+    ResidentBytesPerConnection,
+    DescriptorsPerConnection,
+    ResidentGrowthBytes,
+    DescriptorGrowth,
+}
+
+/// What one run gave.
+pub type Sample = BTreeMap<Metric, f64>;
+
+impl Metric {
+    pub fn higher_is_better(self) -> bool {
+        matches!(self, Self::BitsPerSecond | Self::TransactionsPerSecond)
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::RoundTripNs => "round trip",
+            Self::P99Ns => "p99",
+            Self::BitsPerSecond => "throughput",
+            Self::TransactionsPerSecond => "transactions",
+            Self::CpuNsPerTransaction => "CPU a transaction",
+            Self::CpuNsPerKib => "CPU a KiB",
+            Self::Cores => "CPU",
+            Self::ResidentBytesPerConnection => "resident memory each",
+            Self::DescriptorsPerConnection => "descriptors each",
+            Self::ResidentGrowthBytes => "memory growth",
+            Self::DescriptorGrowth => "descriptor growth",
+        }
+    }
+
+    pub fn show(self, value: f64) -> String {
+        let scaled = |unit: &str| {
+            let mut prefixes = [(1e9, "G"), (1e6, "M"), (1e3, "k")].into_iter();
+            let (scale, prefix) = prefixes.find(|&(scale, _)| value >= scale).unwrap_or((1.0, ""));
+            format!("{} {prefix}{unit}", three_digits(value / scale))
+        };
+        match self {
+            Self::RoundTripNs | Self::P99Ns | Self::CpuNsPerTransaction | Self::CpuNsPerKib => {
+                nanoseconds(value)
+            }
+            Self::BitsPerSecond => scaled("bit/s"),
+            Self::TransactionsPerSecond => scaled("/s"),
+            Self::Cores => format!("{}% of a core", three_digits(value * 100.0)),
+            Self::ResidentBytesPerConnection | Self::ResidentGrowthBytes => {
+                format!("{} KiB", three_digits(value / 1024.0))
+            }
+            Self::DescriptorsPerConnection => format!("{value:.2}"),
+            Self::DescriptorGrowth => format!("{value:.0}"),
+        }
+    }
+}
+
+pub fn of_rate(round_trips: bool, size: usize, messages_per_second: f64) -> Sample {
+    match round_trips {
+        true => [(Metric::RoundTripNs, 1e9 / messages_per_second)].into(),
+        false => [(Metric::BitsPerSecond, messages_per_second * size as f64 * 8.0)].into(),
+    }
+}
+
+pub fn of_report(report: &Report) -> Sample {
+    let (cpu, rate) =
+        (report.cpu_seconds.local + report.cpu_seconds.remote, report.units_per_second());
+    let growth = |from: Ends<Footprint>, of: fn(Footprint) -> u64| {
+        let after = report.resources.after;
+        let grown = |from, to| of(to) as f64 - of(from) as f64;
+        grown(from.local, after.local).max(grown(from.remote, after.remote))
+    };
+    let (before, connected) = (report.resources.before, report.resources.connected);
+    let connections = (report.connections + report.idle) as f64;
+    let mut sample = Sample::from([
+        (Metric::Cores, cpu / report.seconds),
+        (
+            Metric::ResidentBytesPerConnection,
+            growth(before, |end| end.resident_bytes) / connections,
+        ),
+        // Rounded down, which drops the few descriptors that a process has once.
+        (
+            Metric::DescriptorsPerConnection,
+            (growth(before, |end| end.descriptors) / connections * 100.0).floor() / 100.0,
+        ),
+        (Metric::ResidentGrowthBytes, growth(connected, |end| end.resident_bytes)),
+        (Metric::DescriptorGrowth, growth(connected, |end| end.descriptors)),
+    ]);
+    let demand = report.service_demand(cpu) * 1e3;
+    match report.latency() {
+        None => sample.extend([(Metric::BitsPerSecond, rate * 8.0), (Metric::CpuNsPerKib, demand)]),
+        Some(latency) => sample.extend([
+            (Metric::RoundTripNs, latency.mean),
+            (Metric::P99Ns, latency.p99 as f64),
+            (Metric::TransactionsPerSecond, rate),
+            (Metric::CpuNsPerTransaction, demand),
+        ]),
+    }
+    sample
+}
+
+/// One quantity over the rounds.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Figure {
+    pub median: f64,
+    pub lower_quartile: f64,
+    pub upper_quartile: f64,
+    pub rounds: Vec<f64>,
+}
+
+impl Figure {
+    pub fn of(rounds: impl IntoIterator<Item = f64>) -> Option<Self> {
+        let rounds: Vec<_> = rounds.into_iter().filter(|value| value.is_finite()).collect();
+        let mut sorted = rounds.clone();
+        sorted.sort_by(f64::total_cmp);
+        let last = sorted.len().checked_sub(1)?;
+        let [lower_quartile, median, upper_quartile] = [0.25, 0.5, 0.75].map(|quantile| {
+            let place = quantile * last as f64;
+            let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+            below + (above - below) * place.fract()
+        });
+        Some(Self { median, lower_quartile, upper_quartile, rounds })
+    }
+
+    /// Half the distance between the quartiles, as text to put after the median.
+    pub fn spread(&self) -> String {
+        let percent = 50.0 * (self.upper_quartile - self.lower_quartile) / self.median.abs();
+        if self.rounds.len() > 1 && percent.is_finite() {
+            format!(" ±{percent:.0}%")
+        } else {
+            String::new()
+        }
+    }
+
+    /// Whether these ratios differ from 1: a paired t-test on their logarithms, at 99%.
+    /// `None` if the rounds are too few to tell.
+    pub fn exceeds_noise(&self) -> Option<bool> {
+        let logs: Vec<_> = self.rounds.iter().map(|ratio| ratio.ln()).collect();
+        let count = logs.len() as f64;
+        let mean = logs.iter().sum::<f64>() / count;
+        let variance = logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / (count - 1.0);
+        (logs.len() >= 3)
+            .then(|| mean.abs() > StudentsT::ppf(0.995, count - 1.0) * (variance / count).sqrt())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outlier_moves_neither_median_nor_spread() {
+        let figure = Figure::of([100.0, 5000.0, 90.0, 110.0, 80.0]).unwrap();
+        assert_eq!((figure.median, figure.spread().as_str()), (100.0, " ±10%"));
+        assert_eq!(Figure::of([1.0, 2.0]).unwrap().median, 1.5);
+        assert_eq!(Figure::of([f64::NAN]), None);
+    }
+
+    #[test]
+    fn only_a_steady_difference_exceeds_the_noise() {
+        let verdict = |ratios: &[f64]| Figure::of(ratios.to_vec()).unwrap().exceeds_noise();
+        assert_eq!(verdict(&[1.10, 1.12, 1.09, 1.11, 1.10]), Some(true));
+        assert_eq!(verdict(&[1.5, 0.7, 1.3, 0.9, 1.4]), Some(false));
+        assert_eq!(verdict(&[1.0, 1.0, 1.0]), Some(false));
+        assert_eq!(verdict(&[2.0, 2.0]), None);
+    }
+}

@@ -1,0 +1,454 @@
+//! What each part of the benchmark measures, and the targets that it holds the figures to.
+
+use clap::ValueEnum;
+use serde::Serialize;
+
+use super::metric::Metric;
+use crate::peer::Peer;
+use crate::units::binary_size;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+const SIZES: [usize; 9] = [1, 16, 300, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB];
+/// The other stacks' programs are slow to start, so a default sweep has them at these sizes only.
+const PEER_SIZES: [usize; 6] = [1, 300, 4 * KIB, 64 * KIB, MIB, 4 * MIB];
+/// A sweep forces paths from this size on; smaller writes are copied whatever is asked.
+const FORCED_FROM: usize = 4 * KIB;
+pub const PATHS: [&str; 4] = ["bcopy", "bzcopy", "read-zcopy", "write-zcopy"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Part {
+    /// Round trips by size and path
+    Latency,
+    /// Streams by size and path
+    Throughput,
+    /// Streams by transfers in flight
+    Depth,
+    /// Requests by number of connections
+    Connections,
+    /// Latency and CPU by recv_poll
+    Poll,
+    /// Ratios to UCX and rsockets
+    Peers,
+    /// The automatic path against the best forced one, and the CPU of stack buffers
+    Auto,
+    /// Ratios to TCP under a server's loads
+    Server,
+    /// Ten thousand connections, and a hundred thousand connects
+    Scale,
+    /// Everything
+    All,
+}
+
+/// One run of one program. Parts that name the same probe share its samples.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Probe {
+    /// The arguments of `sdp`.
+    Sdp(String),
+    Tcp(String),
+    Peer {
+        peer: Peer,
+        round_trips: bool,
+        size: usize,
+    },
+}
+
+impl Probe {
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Sdp(arguments) => format!("sdp {arguments}"),
+            Self::Tcp(arguments) => format!("sdp {arguments} (TCP)"),
+            Self::Peer { peer, round_trips, size } => {
+                let what = if *round_trips { "round trips" } else { "writes" };
+                format!("{}, {what} of {}", peer.program(), binary_size(*size))
+            }
+        }
+    }
+}
+
+pub struct Chart {
+    pub name: &'static str,
+    pub title: String,
+    pub axis: &'static str,
+    pub metric: Metric,
+    /// The place of each step on the axis, and its label.
+    pub steps: Vec<(f64, String)>,
+    /// Each series has a probe, or a gap, for each step.
+    pub series: Vec<(String, Vec<Option<Probe>>)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+pub struct Check {
+    pub title: String,
+    pub metric: Metric,
+    pub probe: Probe,
+    /// The figure is divided by the best of these. With none, it stands by itself.
+    pub baselines: Vec<(String, Probe)>,
+    pub target: Option<Target>,
+}
+
+/// Builds the charts and checks of the chosen parts.
+pub struct Design {
+    pub shared_memory: bool,
+    pub peers: Vec<Peer>,
+    pub sizes: Option<Vec<usize>>,
+    /// The CPU for tests with both ends on one, where they are on one host.
+    pub shared_cpu: Option<usize>,
+    /// The length of a paced run, which needs longer than the others to see enough messages.
+    pub paced_seconds: f64,
+    pub charts: Vec<Chart>,
+    pub checks: Vec<Check>,
+}
+
+pub fn message(round_trips: bool, size: usize) -> String {
+    if round_trips { format!("rr -r {size}") } else { format!("stream -m {size}") }
+}
+
+fn message_metric(round_trips: bool) -> Metric {
+    if round_trips { Metric::RoundTripNs } else { Metric::BitsPerSecond }
+}
+
+fn message_title(round_trips: bool, size: usize) -> String {
+    format!("{} {}", binary_size(size), if round_trips { "requests" } else { "writes" })
+}
+
+fn steps(values: &[usize], label: fn(usize) -> String) -> Vec<(f64, String)> {
+    values.iter().map(|&value| ((value as f64).log2(), label(value))).collect()
+}
+
+fn series<T: Copy>(
+    name: &str,
+    values: &[T],
+    probe: impl Fn(T) -> Option<Probe>,
+) -> (String, Vec<Option<Probe>>) {
+    (name.into(), values.iter().copied().map(probe).collect())
+}
+
+impl Design {
+    pub fn add(&mut self, part: Part) {
+        match part {
+            Part::Latency => self.sweep(true),
+            Part::Throughput => self.sweep(false),
+            Part::Depth => self.depth(),
+            Part::Connections => self.connections(),
+            Part::Poll => self.poll(),
+            Part::Peers => self.peer_ratios(),
+            Part::Auto => self.auto(),
+            Part::Server => self.server(),
+            Part::Scale => self.scale(),
+            Part::All => {}
+        }
+    }
+
+    /// Every probe with the metrics wanted of it, those that are compared next to each other.
+    pub fn wanted(&self) -> Vec<(&Probe, Metric)> {
+        let mut wanted = Vec::new();
+        for chart in &self.charts {
+            for step in 0..chart.steps.len() {
+                let probes = chart.series.iter().filter_map(|(_, probes)| probes[step].as_ref());
+                wanted.extend(probes.map(|probe| (probe, chart.metric)));
+            }
+        }
+        for check in &self.checks {
+            let probes =
+                [&check.probe].into_iter().chain(check.baselines.iter().map(|(_, probe)| probe));
+            wanted.extend(probes.map(|probe| (probe, check.metric)));
+        }
+        let mut seen = std::collections::BTreeSet::new();
+        wanted.retain(|entry| seen.insert(*entry));
+        wanted
+    }
+
+    /// The target holds on shared memory; elsewhere the ratio is only reported.
+    fn check(
+        &mut self,
+        title: &str,
+        metric: Metric,
+        arguments: &str,
+        baselines: Vec<(String, Probe)>,
+        target: Target,
+    ) {
+        let (probe, target) = (Probe::Sdp(arguments.into()), self.shared_memory.then_some(target));
+        self.checks.push(Check {
+            title: format!("{title}: {}", metric.label()),
+            metric,
+            probe,
+            baselines,
+            target,
+        });
+    }
+
+    fn against_tcp(&mut self, title: &str, metric: Metric, arguments: &str, target: Target) {
+        self.check(
+            title,
+            metric,
+            arguments,
+            vec![("TCP".into(), Probe::Tcp(arguments.into()))],
+            target,
+        );
+    }
+
+    fn sweep(&mut self, round_trips: bool) {
+        let sizes = self.sizes.clone().unwrap_or(SIZES.into());
+        let plain = |size| message(round_trips, size);
+        let mut all = vec![
+            series("SDP", &sizes, |size| Some(Probe::Sdp(plain(size)))),
+            series("TCP", &sizes, |size| Some(Probe::Tcp(plain(size)))),
+        ];
+        all.extend(self.peers.iter().map(|&peer| {
+            let included = |size| self.sizes.is_some() || PEER_SIZES.contains(&size);
+            series(peer.name(), &sizes, |size| {
+                included(size).then_some(Probe::Peer { peer, round_trips, size })
+            })
+        }));
+        all.extend(PATHS.map(|path| {
+            let forced = |size| Probe::Sdp(format!("{} --path {path}", plain(size)));
+            series(path, &sizes, |size| (size >= FORCED_FROM).then(|| forced(size)))
+        }));
+        let (name, title, axis, target) = match round_trips {
+            true => ("latency", "Round trip", "request and response size", Target::AtMost(0.5)),
+            false => ("throughput", "Throughput", "write size", Target::AtLeast(2.0)),
+        };
+        let (metric, steps) = (message_metric(round_trips), steps(&sizes, binary_size));
+        self.charts.push(Chart { name, title: title.into(), axis, metric, steps, series: all });
+        for size in sizes {
+            self.against_tcp(&message_title(round_trips, size), metric, &plain(size), target);
+        }
+    }
+
+    fn depth(&mut self) {
+        let (depths, plain) = ([1, 2, 4, 8], message(false, 256 * KIB));
+        let posted = |name, path| {
+            series(name, &depths, |depth| {
+                Some(Probe::Sdp(format!("{plain} --depth {depth} --path {path}")))
+            })
+        };
+        self.charts.push(Chart {
+            name: "depth",
+            title: "Throughput from stack buffers of 256 KiB".into(),
+            axis: "transfers in flight",
+            metric: Metric::BitsPerSecond,
+            steps: steps(&depths, |depth| depth.to_string()),
+            series: vec![
+                posted("SDP", "auto"),
+                series("TCP", &depths, |_| Some(Probe::Tcp(plain.clone()))),
+                posted("read-zcopy", "read-zcopy"),
+                posted("write-zcopy", "write-zcopy"),
+            ],
+        });
+    }
+
+    fn connections(&mut self) {
+        // Locked memory allows an ordinary user some dozens of verbs connections.
+        let counts: &[usize] =
+            if self.shared_memory { &[1, 10, 100, 1000] } else { &[1, 4, 16, 48] };
+        let arguments = |count| match count {
+            1 => message(true, 300),
+            _ => format!("{} --connections {count}", message(true, 300)),
+        };
+        for (name, title, metric) in [
+            ("connections", "Total rate of 300-byte requests", Metric::TransactionsPerSecond),
+            ("connections-p99", "p99 round trip of 300-byte requests", Metric::P99Ns),
+        ] {
+            let series = vec![
+                series("SDP", counts, |count| Some(Probe::Sdp(arguments(count)))),
+                series("TCP", counts, |count| Some(Probe::Tcp(arguments(count)))),
+            ];
+            let steps = steps(counts, |count| count.to_string());
+            self.charts.push(Chart {
+                name,
+                title: title.into(),
+                axis: "connections",
+                metric,
+                steps,
+                series,
+            });
+        }
+    }
+
+    fn poll(&mut self) {
+        let policies = ["off", "adaptive", "50us", "forever"];
+        let busy = ("back to back", message(true, 300));
+        let calm = (
+            "at 1,000 a second",
+            format!("{} --rate 1000 -l {}", message(true, 300), self.paced_seconds),
+        );
+        let stream = ("of 64 KiB writes", message(false, 64 * KIB));
+        for (name, title, (load, arguments), metric) in [
+            ("poll-latency", "Round trip", &busy, Metric::RoundTripNs),
+            ("poll-demand", "CPU for each request", &busy, Metric::CpuNsPerTransaction),
+            ("poll-paced-latency", "Round trip", &calm, Metric::RoundTripNs),
+            ("poll-paced-demand", "CPU for each request", &calm, Metric::CpuNsPerTransaction),
+            ("poll-throughput", "Throughput", &stream, Metric::BitsPerSecond),
+            ("poll-stream-demand", "CPU for each KiB", &stream, Metric::CpuNsPerKib),
+        ] {
+            let series = vec![
+                series("SDP", &policies, |policy| {
+                    Some(Probe::Sdp(format!("{arguments} --recv-poll {policy}")))
+                }),
+                series("TCP", &policies, |_| Some(Probe::Tcp(arguments.clone()))),
+            ];
+            let steps = (0..).map(f64::from).zip(policies.map(String::from)).collect();
+            self.charts.push(Chart {
+                name,
+                title: format!("{title} {load}"),
+                axis: "recv_poll",
+                metric,
+                steps,
+                series,
+            });
+        }
+    }
+
+    fn peer_ratios(&mut self) {
+        use Target::{AtLeast, AtMost};
+        let (peer, rows): (_, &[_]) = match self.shared_memory {
+            true => (
+                Peer::Ucx,
+                &[
+                    (true, 1, AtMost(0.6)),
+                    (true, 300, AtMost(0.8)),
+                    (false, 300, AtLeast(1.5)),
+                    (false, 64 * KIB, AtLeast(1.2)),
+                    (false, MIB, AtLeast(1.1)),
+                ],
+            ),
+            false => (Peer::Rsockets, &[(true, 1, AtMost(1.1)), (false, 64 * KIB, AtLeast(0.9))]),
+        };
+        for &(round_trips, size, target) in rows {
+            let metric = message_metric(round_trips);
+            let baseline =
+                self.peers.contains(&peer).then_some(Probe::Peer { peer, round_trips, size });
+            self.checks.push(Check {
+                title: format!("{}: {}", message_title(round_trips, size), metric.label()),
+                metric,
+                probe: Probe::Sdp(message(round_trips, size)),
+                target: baseline.as_ref().and(Some(target)),
+                baselines: baseline.into_iter().map(|probe| (peer.name().into(), probe)).collect(),
+            });
+        }
+    }
+
+    fn auto(&mut self) {
+        let sizes = self.sizes.clone().unwrap_or((10..=22).map(|power| 1 << power).collect());
+        for (kind, depth) in [("plain", ""), ("stack buffers", " --depth 4")] {
+            for &size in &sizes {
+                let arguments = message(false, size) + depth;
+                let forced = PATHS
+                    .map(|path| (path.into(), Probe::Sdp(format!("{arguments} --path {path}"))));
+                let title = format!("auto, {kind}, {}", binary_size(size));
+                self.check(
+                    &title,
+                    Metric::BitsPerSecond,
+                    &arguments,
+                    forced.into(),
+                    Target::AtLeast(0.85),
+                );
+            }
+        }
+        let bcopy = vec![("bcopy".into(), Probe::Sdp(message(false, MIB) + " --path bcopy"))];
+        let arguments = message(false, MIB) + " --depth 4";
+        self.check(
+            "1 MiB from stack buffers",
+            Metric::CpuNsPerKib,
+            &arguments,
+            bcopy,
+            Target::AtMost(0.7),
+        );
+    }
+
+    fn server(&mut self) {
+        use Target::{AtLeast, AtMost};
+        let (rr, rate) = (message(true, 300), Metric::TransactionsPerSecond);
+        let paced = self.paced_seconds.max(0.5);
+        let many = format!("{rr} --connections 100");
+        self.against_tcp("100 connections", rate, &many, AtLeast(10.0));
+        self.against_tcp("100 connections", Metric::P99Ns, &many, AtMost(0.2));
+        self.against_tcp(
+            "beside 4 streams",
+            Metric::P99Ns,
+            &format!("{rr} --under-load 4"),
+            AtMost(0.2),
+        );
+        self.against_tcp("back to back", Metric::CpuNsPerTransaction, &rr, AtMost(0.1));
+        let calm = format!("{rr} --rate 1000 -l {paced}");
+        self.against_tcp("1,000 requests a second", Metric::Cores, &calm, AtMost(1.5));
+        self.against_tcp(
+            "stream at 1 Gbit/s",
+            Metric::Cores,
+            &format!("stream --rate 1g -l {paced}"),
+            AtMost(1.5),
+        );
+        if let Some(cpu) = self.shared_cpu {
+            self.against_tcp("one core", rate, &format!("{rr} -T {cpu}"), AtLeast(1.0));
+            self.against_tcp(
+                "one core",
+                Metric::BitsPerSecond,
+                &format!("stream -T {cpu}"),
+                AtLeast(1.0),
+            );
+        }
+        self.against_tcp("connect, request, response, close", rate, "rr --crr", AtLeast(0.3));
+    }
+
+    fn scale(&mut self) {
+        use Target::AtMost;
+        let (count, cycles) = if self.shared_memory { (10_000, 100_000) } else { (200, 1000) };
+        let idle = format!("rr --connections 0 --idle {count} -s 1 -l 2");
+        let requests = format!("rr -r 300 --connections {count} --verify -l 0.5 --settle 3");
+        let bulk = format!("rr -r 64K --connections {count} --verify -l -{count} --settle 3");
+        let resident = AtMost(32.0 * KIB as f64);
+        for (state, arguments) in [
+            ("idle", &idle),
+            ("after 300-byte requests", &requests),
+            ("after 64 KiB requests", &bulk),
+        ] {
+            self.check(
+                &format!("{count} {state}"),
+                Metric::ResidentBytesPerConnection,
+                arguments,
+                vec![],
+                resident,
+            );
+        }
+        self.check(
+            &format!("{count} busy"),
+            Metric::DescriptorsPerConnection,
+            &requests,
+            vec![],
+            AtMost(1.0),
+        );
+        self.check(&format!("{count} idle"), Metric::Cores, &idle, vec![], AtMost(0.01));
+        let among = format!("rr --idle {count}");
+        for (alone, arguments) in
+            [("alone in a loop", "rr --idle 1"), ("alone, blocking", "rr -r 1")]
+        {
+            let baseline = vec![(alone.into(), Probe::Sdp(arguments.into()))];
+            self.check(
+                &format!("one among {count} idle"),
+                Metric::RoundTripNs,
+                &among,
+                baseline,
+                AtMost(1.5),
+            );
+        }
+        // These allow for the test's own buffers and for connections still closing, and would
+        // show a leak of 21 bytes a cycle.
+        let (title, arguments) =
+            (format!("{cycles} connects"), format!("rr --crr -l -{cycles} --settle 1"));
+        self.check(
+            &title,
+            Metric::ResidentGrowthBytes,
+            &arguments,
+            vec![],
+            AtMost(2.0 * MIB as f64),
+        );
+        self.check(&title, Metric::DescriptorGrowth, &arguments, vec![], AtMost(16.0));
+    }
+}

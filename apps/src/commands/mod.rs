@@ -1,0 +1,86 @@
+//! The three programs, and one module for each subcommand of `sdp`.
+
+mod bench;
+mod cat;
+mod completions;
+mod info;
+mod serve;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::netperf::{self, Flags};
+use crate::plan::Test;
+use crate::program::exit;
+use crate::server::serve_if_private;
+
+/// Tools for the Sockets Direct Protocol
+#[derive(Parser)]
+#[command(name = "sdp", version)]
+struct Sdp {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve sdp_rr, sdp_stream and sdp bench on every transport
+    Serve(serve::Args),
+    /// Join standard input and output to a connection
+    Cat(cat::Args),
+    /// Show which fabrics work here, and what to do about the others
+    Info,
+    /// Compare SDP with TCP and other stacks, and write a report
+    Bench(Box<bench::Args>),
+    /// The same as sdp_rr
+    Rr(Box<Flags>),
+    /// The same as sdp_stream
+    Stream(Box<Flags>),
+    /// Print shell completions
+    Completions(completions::Args),
+}
+
+/// Measure round trips over SDP or TCP, with netperf's flags and columns
+#[derive(Parser)]
+#[command(name = "sdp_rr", version)]
+struct SdpRr {
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// Measure throughput over SDP or TCP, with netperf's flags and columns
+#[derive(Parser)]
+#[command(name = "sdp_stream", version)]
+struct SdpStream {
+    #[command(flatten)]
+    flags: Flags,
+}
+
+fn main(name: &str, run: impl FnOnce() -> Result<()>) -> ExitCode {
+    serve_if_private().unwrap_or_else(|| exit(name, run()))
+}
+
+/// The `sdp` program.
+pub fn sdp() -> ExitCode {
+    main("sdp", || match Sdp::parse().command {
+        Command::Serve(args) => serve::run(args),
+        Command::Cat(args) => cat::run(args),
+        Command::Info => info::run(),
+        Command::Bench(args) => bench::run(&args),
+        Command::Rr(flags) => netperf::run(&flags, Test::Rr),
+        Command::Stream(flags) => netperf::run(&flags, Test::Stream),
+        Command::Completions(args) => completions::run(&args),
+    })
+}
+
+/// The `sdp_rr` program.
+pub fn sdp_rr() -> ExitCode {
+    main("sdp_rr", || netperf::run(&SdpRr::parse().flags, Test::Rr))
+}
+
+/// The `sdp_stream` program.
+pub fn sdp_stream() -> ExitCode {
+    main("sdp_stream", || netperf::run(&SdpStream::parse().flags, Test::Stream))
+}

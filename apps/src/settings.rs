@@ -1,0 +1,191 @@
+//! Socket settings: the flags that set them, and their form on the control connection.
+
+use std::env;
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use sdp_fabric::Kind;
+use serde::{Deserialize, Serialize};
+use sockets_direct::{Builder, Path, Profile, RecvPoll};
+
+use crate::program::usage;
+use crate::units::quantity;
+
+/// A fabric of the stack, or kernel TCP as the baseline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    Auto,
+    Shm,
+    Verbs,
+    Tcp,
+}
+
+/// A size above which a path is used, or `off`.
+#[derive(Clone, Copy, Debug)]
+pub struct Threshold(Option<usize>);
+
+impl Threshold {
+    fn parse(text: &str, size: fn(&str) -> Result<usize, String>) -> Result<Self, String> {
+        let off = text == "0" || text.eq_ignore_ascii_case("off");
+        Ok(Self(if off { None } else { Some(size(text)?) }))
+    }
+}
+
+impl FromStr for Threshold {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text, quantity)
+    }
+}
+
+impl Display for Threshold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Some(bytes) => bytes.fmt(f),
+            None => f.write_str("off"),
+        }
+    }
+}
+
+/// What is left unset comes from the environment, and then from the stack's defaults.
+#[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[command(next_help_heading = "Socket settings (also from SDP_TRANSPORT, SDP_RECV_POLL and so on)")]
+#[serde(default)]
+pub struct Settings {
+    /// The fabric; tcp is the kernel's, as a baseline [default: auto]
+    #[arg(long)]
+    pub transport: Option<Transport>,
+    /// How long to spin before sleeping: off, a time such as 50us, forever or adaptive
+    #[arg(long, value_name = "POLICY")]
+    #[serde(with = "spelled")]
+    pub recv_poll: Option<RecvPoll>,
+    /// The data path: auto, bcopy, bzcopy, read-zcopy or write-zcopy
+    #[arg(long)]
+    #[serde(with = "spelled")]
+    pub path: Option<Path>,
+    /// Receive buffers of each connection
+    #[arg(long, value_name = "N", value_parser = quantity::<u32>)]
+    pub buffer_count: Option<u32>,
+    /// Size of each receive buffer
+    #[arg(long, value_name = "BYTES", value_parser = quantity::<u32>)]
+    pub buffer_size: Option<u32>,
+    /// Writes above this size go by BZCopy; or off
+    #[arg(long, value_name = "BYTES")]
+    #[serde(with = "spelled")]
+    pub bzcopy_threshold: Option<Threshold>,
+    /// Writes above this size go by ZCopy; or off
+    #[arg(long, value_name = "BYTES")]
+    #[serde(with = "spelled")]
+    pub zcopy_threshold: Option<Threshold>,
+    /// full, or legacy for only what the Linux kernel driver accepts
+    #[arg(long)]
+    #[serde(with = "spelled")]
+    pub profile: Option<Profile>,
+}
+
+impl Settings {
+    /// The stack would read these variables itself, but only for this end.
+    pub fn or_environment(mut self) -> Result<Self> {
+        let threshold = |text: &str| Threshold::parse(text, variable_size);
+        fill(&mut self.transport, "SDP_TRANSPORT", |text| Transport::from_str(text, true))?;
+        fill(&mut self.recv_poll, "SDP_RECV_POLL", str::parse)?;
+        fill(&mut self.path, "SDP_PATH", str::parse)?;
+        fill(&mut self.buffer_count, "SDP_BUFFER_COUNT", str::parse)?;
+        fill(&mut self.buffer_size, "SDP_BUFFER_SIZE", variable_size)?;
+        fill(&mut self.bzcopy_threshold, "SDP_BZCOPY_THRESHOLD", threshold)?;
+        fill(&mut self.zcopy_threshold, "SDP_ZCOPY_THRESHOLD", threshold)?;
+        fill(&mut self.profile, "SDP_PROFILE", str::parse)?;
+        // The stack checks ranges and combinations, and the variables that stay at this end.
+        self.builder().map(|builder| builder.tuning(Kind::Shm)).transpose().map_err(usage)?;
+        Ok(self)
+    }
+
+    pub fn is_tcp(&self) -> bool {
+        self.transport == Some(Transport::Tcp)
+    }
+
+    /// Refuses the flags whose promise TCP cannot keep. Mere tuning is ignored, so that one
+    /// command line can run on every transport.
+    pub fn refuse_for_tcp(&self, forces_path: bool, captures: bool) -> Result<()> {
+        match (self.is_tcp(), forces_path, captures) {
+            (true, true, _) => Err(usage("--path needs SDP: TCP has one path")),
+            (true, _, true) => Err(usage("--capture needs SDP; tcpdump records TCP")),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn forced_path(&self) -> Option<Path> {
+        self.path.filter(|&path| path != Path::Auto && !self.is_tcp())
+    }
+
+    /// How a poll loop waits. The TCP baseline sleeps in the kernel, as TCP programs do.
+    pub fn loop_policy(&self) -> RecvPoll {
+        if self.is_tcp() { RecvPoll::Off } else { self.recv_poll.unwrap_or(RecvPoll::Adaptive) }
+    }
+
+    /// `None` stands for TCP.
+    pub fn builder(&self) -> Option<Builder> {
+        let transport = match self.transport.unwrap_or(Transport::Auto) {
+            Transport::Tcp => return None,
+            Transport::Auto => sockets_direct::Transport::Auto,
+            Transport::Shm => sockets_direct::Transport::Shm,
+            Transport::Verbs => sockets_direct::Transport::Verbs,
+        };
+        let builder = Builder::new().transport(transport);
+        let builder = set(builder, self.recv_poll, Builder::recv_poll);
+        let builder = set(builder, self.path, Builder::path);
+        let builder = set(builder, self.buffer_count, Builder::buffer_count);
+        let builder = set(builder, self.buffer_size, Builder::buffer_size);
+        let builder = set(builder, self.bzcopy_threshold.map(|t| t.0), Builder::bzcopy_threshold);
+        let builder = set(builder, self.zcopy_threshold.map(|t| t.0), Builder::zcopy_threshold);
+        Some(set(builder, self.profile, Builder::profile))
+    }
+}
+
+fn set<T>(builder: Builder, value: Option<T>, setter: fn(Builder, T) -> Builder) -> Builder {
+    value.into_iter().fold(builder, setter)
+}
+
+/// Variables mean here what they mean to the stack, and so do not follow netperf's suffixes.
+fn variable_size<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok();
+    bytes.and_then(|bytes| bytes.try_into().ok()).ok_or("not a size such as 4096 or 64K".into())
+}
+
+fn fill<T, E: Display>(
+    setting: &mut Option<T>,
+    variable: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<()> {
+    if setting.is_none()
+        && let Some(text) = env::var_os(variable).filter(|text| !text.is_empty())
+    {
+        let text = text.to_string_lossy();
+        let value = parse(text.trim());
+        *setting = Some(value.map_err(|error| usage(format!("{variable}={text}: {error}")))?);
+    }
+    Ok(())
+}
+
+/// Carries a setting in the spelling that its flag takes.
+mod spelled {
+    use super::{Deserialize, Display, FromStr, Serialize};
+
+    pub fn serialize<T: Display, S: serde::Serializer>(
+        value: &Option<T>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        value.as_ref().map(T::to_string).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, T: FromStr<Err: Display>, D: serde::Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<T>, D::Error> {
+        let text = Option::<String>::deserialize(deserializer)?;
+        text.map(|text| text.parse().map_err(serde::de::Error::custom)).transpose()
+    }
+}

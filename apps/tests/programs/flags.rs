@@ -1,0 +1,123 @@
+use serde_json::Value;
+
+use crate::support::*;
+
+fn fields(line: &str) -> Vec<f64> {
+    line.split_whitespace().map(|field| field.parse().unwrap()).collect()
+}
+
+#[test]
+fn mistakes_exit_with_2_and_are_named() {
+    for (line, cause) in [
+        ("sdp_rr -a 8", "-a"),
+        ("sdp_rr -- -k all", "-k"),
+        ("sdp_rr -t UDP_RR", "UDP_RR"),
+        ("sdp_rr -t TCP_RR --transport shm", "contradicts"),
+        ("sdp_stream -t sdp_stream --transport tcp", "contradicts"),
+        ("sdp_stream -- -m 1.5M", "1.5M"),
+        ("sdp_stream -m 4G", "message size"),
+        ("sdp_stream -m 0", "message size"),
+        ("sdp_stream -l 0", "-l"),
+        ("sdp_stream -l nan", "nan"),
+        ("sdp_stream --transport tcp --path bzcopy", "--path"),
+        ("sdp_stream --crr", "--crr"),
+        ("sdp_rr --recv-poll sometimes", "sometimes"),
+        ("sdp_rr --buffer-count 1", "buffer count"),
+        ("sdp_rr --rate 0", "--rate"),
+        ("sdp_rr --connections 0", "--connections"),
+        ("sdp_rr -T 9999", "CPU 9999"),
+        ("sdp_rr -I 90", "95 or 99"),
+        ("sdp cat 127.0.0.1", "PORT"),
+        ("sdp serve --bind 127.0.0.1 --cpus 3-1", "3-1"),
+    ] {
+        fails(line, 2, cause);
+    }
+}
+
+#[test]
+fn settings_reach_both_ends_and_flags_beat_the_environment() {
+    let server = Server::start("");
+    let line = format!("sdp_rr --json -l -1 {} --buffer-count 12 --buffer-size 8K", server.flags());
+    let mut command = command(&line);
+    command.env("SDP_RECV_POLL", "50us").env("SDP_BUFFER_COUNT", "99");
+    let report: Value = serde_json::from_slice(&expect(&mut command, 0).stdout).unwrap();
+    for end in [&report, &report["remote_settings"]] {
+        assert_eq!(end["transport"], "shm");
+        assert_eq!(end["recv_poll"], "50us");
+        assert_eq!(end["buffer_count"], 12);
+        assert_eq!(end["buffer_size"], 8192);
+    }
+    let refusal = expect(command.env("SDP_RECV_POLL", "soon"), 2);
+    assert!(text(&refusal.stderr).contains("SDP_RECV_POLL=soon"));
+}
+
+#[test]
+fn a_stream_prints_netperfs_columns() {
+    let output = stdout("sdp_stream -t tcp_stream -l 0.1 -f M -- -m 64k -D -s 32K -S 48K");
+    let lines: Vec<_> = output.lines().collect();
+    assert!(
+        lines[0].starts_with("TCP STREAM TEST from 127.0.0.1") && lines[0].contains(" : nodelay")
+    );
+    assert!(lines[4].ends_with("MBytes/sec") && lines.len() == 7, "{output}");
+    // Linux doubles the sizes asked for.
+    assert_eq!(fields(lines[6])[..3], [98304.0, 65536.0, 64000.0]);
+}
+
+#[test]
+fn service_demand_follows_from_rate_and_utilization() {
+    let output = stdout("sdp_rr -P 0 -l 0.2 -c -- -r 3,5");
+    let rows: Vec<_> = output.lines().map(fields).collect();
+    let [_, _, request, response, _, rate, local, remote, demand, remote_demand] = rows[0][..]
+    else {
+        panic!("{output}")
+    };
+    assert_eq!([request, response, remote, remote_demand], [3.0, 5.0, -1.0, -1.0]);
+    assert_eq!((rows.len(), rows[1].len()), (2, 2));
+    let cpus = number(&json("sdp_rr -l -1")["cpu_count"]);
+    let implied = demand * rate / 1e4 / cpus;
+    assert!((implied - local).abs() < 0.01 + local * 0.02, "{output}");
+}
+
+#[test]
+fn the_tersest_form_is_one_figure_and_the_brand() {
+    let output = stdout("sdp_stream -P 0 -v 0 -B run7 -l -1M");
+    let (rate, brand) = output.trim().split_once(' ').unwrap();
+    assert!(fields(rate)[0] > 0.0);
+    assert_eq!(brand, "run7");
+}
+
+#[test]
+fn confidence_repeats_the_test_and_warns_of_a_miss() {
+    let met = json("sdp_rr -l -20 -i 9,4 -I 95,100000");
+    assert_eq!((&met["iterations"], &met["transactions"]), (&4.into(), &80.into()));
+    assert_eq!(met["confidence"]["met"], true);
+    assert!(stdout("sdp_rr -l -20 -i 3 -I 99,0.000001").contains("\n!!! "));
+}
+
+#[test]
+fn a_closed_output_is_a_failure_and_no_panic() {
+    for line in ["sdp_rr -l -1", "sdp_stream -l -1 --json", "sdp info", "sdp completions bash"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        // Another test's child may hold the read end for a moment, between fork and exec.
+        drop(reader);
+        eventually("the pipe breaks", || std::io::Write::write(&mut &writer, b".").err());
+        let output = expect(command(line).stdout(writer), 1);
+        assert!(text(&output.stderr).contains("standard output"), "{line}");
+    }
+}
+
+#[test]
+fn completions_cover_the_three_programs() {
+    let script = stdout("sdp completions bash");
+    for expected in ["_sdp()", "_sdp_rr()", "_sdp_stream()", "--recv-poll"] {
+        assert!(script.contains(expected), "{expected}");
+    }
+}
+
+#[test]
+fn info_covers_both_fabrics_and_locked_memory() {
+    let output = stdout("sdp info");
+    for expected in ["shm", "verbs", "locked memory"] {
+        assert!(output.contains(expected), "{output}");
+    }
+}

@@ -1,0 +1,8 @@
+//! The programs as a user runs them, on loopback.
+
+mod bench;
+mod cat;
+mod flags;
+mod load;
+mod serve;
+mod support;
