@@ -4,10 +4,12 @@
 //! directly. News that came another way, and room to write, arrive through an eventfd. As `mio`
 //! allows, an event may claim more than is ready.
 
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Wake, Waker};
+use std::{io, mem};
 
 use mio::event::Source;
 use mio::unix::SourceFd;
@@ -17,66 +19,96 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::connection::Connection;
 use crate::{Readiness, SdpListener, SdpStream};
 
-/// An eventfd that is never read, so each write is an edge.
-struct Signal(OwnedFd);
+/// An eventfd that gives the poller an edge for each wake-up, and none for being registered.
+struct Signal {
+    fd: OwnedFd,
+    interests: Interest,
+    /// Its counter is at the limit, which is the only state in which it is not writable.
+    is_full: AtomicBool,
+}
+
+impl Signal {
+    fn new(interests: Interest) -> io::Result<Arc<Self>> {
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        if interests.is_writable() {
+            rustix::io::write(&fd, &(u64::MAX - 1).to_ne_bytes())?;
+        }
+        Ok(Arc::new(Self { fd, interests, is_full: AtomicBool::new(interests.is_writable()) }))
+    }
+}
 
 impl Wake for Signal {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
+    /// A write wakes those who wait to read it, and a read those who wait to write.
     fn wake_by_ref(self: &Arc<Self>) {
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+        let empty = || rustix::io::read(&self.fd, &mut [0; 8]);
+        if self.is_full.swap(false, Relaxed) {
+            let _ = empty();
+        }
+        let _ = rustix::io::write(&self.fd, &1_u64.to_ne_bytes());
+        if !self.interests.is_readable() {
+            let _ = empty();
+        }
     }
 }
 
 pub(crate) struct Registration {
+    token: Token,
     signal: Arc<Signal>,
     claim: Option<Claim>,
 }
 
-struct Claim {
-    connection: Arc<Connection>,
-    doorbell: RawFd,
-}
+/// The connection's doorbell is in the `Poll`.
+struct Claim(Arc<Connection>);
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.connection.release_doorbell();
+        self.0.release_doorbell();
     }
 }
 
 impl Registration {
-    fn new(
-        current: &Option<Self>,
-        registry: &Registry,
-        token: Token,
-        interests: Interest,
-    ) -> io::Result<Self> {
-        if current.is_some() {
-            return Err(io::Error::from_raw_os_error(libc::EEXIST));
-        }
-        let signal = Arc::new(Signal(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?));
-        // Writing to an eventfd wakes only those who wait to read it.
-        registry.register(
-            &mut SourceFd(&signal.0.as_raw_fd()),
-            token,
-            interests | Interest::READABLE,
-        )?;
-        Ok(Self { signal, claim: None })
+    fn new(registry: &Registry, token: Token, interests: Interest) -> io::Result<Self> {
+        let signal = Signal::new(interests)?;
+        registry.register(&mut SourceFd(&signal.fd.as_raw_fd()), token, interests)?;
+        Ok(Self { token, signal, claim: None })
     }
 
     fn waker(&self) -> Waker {
         self.signal.clone().into()
     }
 
-    fn end(current: &mut Option<Self>, registry: &Registry) -> io::Result<()> {
-        let this = current.take().ok_or(io::Error::from_raw_os_error(libc::ENOENT))?;
-        if let Some(claim) = &this.claim {
-            registry.deregister(&mut SourceFd(&claim.doorbell))?;
+    fn end(self, registry: &Registry) -> io::Result<()> {
+        if let Some(Claim(connection)) = &self.claim {
+            connection.with_doorbell(|doorbell| registry.deregister(&mut SourceFd(&doorbell)))?;
         }
-        registry.deregister(&mut SourceFd(&this.signal.0.as_raw_fd()))
+        registry.deregister(&mut SourceFd(&self.signal.fd.as_raw_fd()))
     }
+
+    /// Signals what is ready now, and asks to hear of the rest.
+    fn follow(&mut self, connection: &Arc<Connection>, registry: &Registry) -> io::Result<()> {
+        let (token, interests) = (self.token, self.signal.interests);
+        let register =
+            |doorbell| registry.register(&mut SourceFd(&doorbell), token, Interest::READABLE);
+        if interests.is_readable() && self.claim.is_none() && connection.claim_for_mio(register)? {
+            self.claim = Some(Claim(connection.clone()));
+        }
+        let mut wanted = Readiness::empty();
+        wanted.set(Readiness::READ, interests.is_readable());
+        wanted.set(Readiness::WRITE, interests.is_writable());
+        connection.set_mio(Some((wanted, self.waker())))
+    }
+}
+
+fn vacant(registration: &Option<Registration>) -> io::Result<()> {
+    if registration.is_some() { Err(io::Error::from_raw_os_error(libc::EEXIST)) } else { Ok(()) }
+}
+
+fn not_registered() -> io::Error {
+    io::Error::from_raw_os_error(libc::ENOENT)
 }
 
 /// Registering makes the stream non-blocking.
@@ -87,19 +119,10 @@ impl Source for SdpStream {
         token: Token,
         interests: Interest,
     ) -> io::Result<()> {
-        let mut registration = Registration::new(&self.registration, registry, token, interests)?;
-        let connection = self.connection().clone();
-        let mut wanted = Readiness::empty();
-        wanted.set(Readiness::READ, interests.is_readable());
-        wanted.set(Readiness::WRITE, interests.is_writable());
-        if interests.is_readable()
-            && let Some(doorbell) = connection.claim_doorbell()?
-        {
-            registration.claim = Some(Claim { connection: connection.clone(), doorbell });
-            registry.register(&mut SourceFd(&doorbell), token, Interest::READABLE)?;
-        }
+        vacant(&self.registration)?;
+        let mut registration = Registration::new(registry, token, interests)?;
         self.set_nonblocking(true)?;
-        connection.set_mio(Some((wanted, registration.waker())))?;
+        registration.follow(self.connection(), registry)?;
         self.registration = Some(registration);
         Ok(())
     }
@@ -110,12 +133,17 @@ impl Source for SdpStream {
         token: Token,
         interests: Interest,
     ) -> io::Result<()> {
-        self.deregister(registry)?;
-        self.register(registry, token, interests)
+        let connection = self.connection().clone();
+        let current = self.registration.as_mut().ok_or_else(not_registered)?;
+        // A new signal may give an event, and a program may reregister after each.
+        if (current.token, current.signal.interests) != (token, interests) {
+            mem::replace(current, Registration::new(registry, token, interests)?).end(registry)?;
+        }
+        current.follow(&connection, registry)
     }
 
     fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
-        Registration::end(&mut self.registration, registry)?;
+        self.registration.take().ok_or_else(not_registered)?.end(registry)?;
         self.connection().set_mio(None)
     }
 }
@@ -123,8 +151,8 @@ impl Source for SdpStream {
 /// Registering makes the listener non-blocking.
 impl Source for SdpListener {
     fn register(&mut self, registry: &Registry, token: Token, _: Interest) -> io::Result<()> {
-        let registration =
-            Registration::new(&self.registration, registry, token, Interest::READABLE)?;
+        vacant(&self.registration)?;
+        let registration = Registration::new(registry, token, Interest::READABLE)?;
         self.set_nonblocking(true)?;
         self.set_mio(Some(registration.waker()))?;
         self.registration = Some(registration);
@@ -142,7 +170,7 @@ impl Source for SdpListener {
     }
 
     fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
-        Registration::end(&mut self.registration, registry)?;
+        self.registration.take().ok_or_else(not_registered)?.end(registry)?;
         self.set_mio(None)
     }
 }

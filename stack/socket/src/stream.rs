@@ -148,7 +148,12 @@ impl SdpStream {
 
     /// Reads, but leaves the bytes unread. It shows 256 KiB at most.
     pub fn peek(&self, into: &mut [u8]) -> io::Result<usize> {
-        self.connection.block(Wait::Read, |engine, _| engine.peek(into))
+        let short = 1..into.len();
+        self.connection.block_to_fill(
+            Wait::Read,
+            |len| short.contains(len),
+            |engine, _| engine.peek(into),
+        )
     }
 
     /// Only remembered: a write is never held back to wait for more.

@@ -31,9 +31,11 @@ enum Copied {
 impl Connection {
     #[inline]
     pub fn read(&self, into: &mut [u8]) -> io::Result<usize> {
+        let room = into.len();
         loop {
-            let copied = self.block(
+            let copied = self.block_to_fill(
                 Wait::Read,
+                |copied| matches!(copied, Copied::Done(len) if (1..room).contains(len)),
                 #[inline(always)]
                 |engine, attempt| {
                     let outcome = engine.read_as(
@@ -84,7 +86,9 @@ impl Connection {
         let mut is_full = total == first.len();
         while is_full && let Some(slice) = slices.next() {
             // An error lasts, so the next call reports it.
-            let len = self.block(Wait::Read, |engine, _| Ok(engine.read_more(slice)))?;
+            let room = slice.len();
+            let read_more = |engine: &mut Engine, _| Ok(engine.read_more(slice));
+            let len = self.block_to_fill(Wait::Read, |&len| len < room, read_more)?;
             (total, is_full) = (total + len, len == slice.len());
         }
         Ok(total)

@@ -1,6 +1,7 @@
 //! Hello and HelloAck, at both ends.
 
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
@@ -25,6 +26,7 @@ const BACKLOG_RETRY: Duration = Duration::from_millis(10);
 
 pub(super) struct Dial {
     handshake: Box<dyn Handshake>,
+    kind: Kind,
     tuning: Tuning,
     recorder: Option<Recorder>,
     /// Where the connection goes once it is made, at the accepting end.
@@ -120,7 +122,8 @@ impl Connection {
         }?;
         let deadline = Instant::now().checked_add(timeout);
         let recorder = settings.recorder.clone();
-        let dial = Dial { handshake, tuning, recorder, acceptor: None, deadline, watched: false };
+        let dial =
+            Dial { handshake, kind, tuning, recorder, acceptor: None, deadline, watched: false };
         let this = Self::new(background, id, group, settings, dial);
         lock(&this.inner).local = local.get().copied();
         Ok(SdpStream::new(this))
@@ -174,6 +177,7 @@ impl Connection {
             (settings.resolved_tuning(kind), Instant::now().checked_add(ACCEPT_TIMEOUT));
         let dial = Dial {
             handshake,
+            kind,
             tuning,
             recorder: settings.recorder.clone(),
             acceptor: Some(Arc::downgrade(acceptor)),
@@ -211,10 +215,10 @@ impl Connection {
             Ok(Err(pause)) => return Some(pause),
             Err(error) => Err(error),
         };
-        if let Err(error) = outcome {
-            self.give_up(inner, error);
+        match outcome {
+            Ok(()) => self.wake_everyone(inner),
+            Err(error) => self.give_up(inner, error),
         }
-        self.wake_everyone(inner);
         None
     }
 
@@ -225,6 +229,7 @@ impl Connection {
         }
         self.retire(inner);
         inner.stage = Stage::Failed(Some(error));
+        self.wake_everyone(inner);
     }
 
     fn open(&self, inner: &mut Inner, established: Established) -> io::Result<()> {
@@ -259,6 +264,12 @@ struct Pause {
 }
 
 impl Dial {
+    /// On `shm` the handshake's socket becomes the doorbell. Until it is connected it would report
+    /// a hang-up.
+    pub(super) fn future_doorbell(&self) -> Option<RawFd> {
+        (self.kind == Kind::Shm && self.watched).then(|| self.handshake.fd().as_raw_fd())
+    }
+
     fn unwatch(&mut self, background: &Background) {
         if mem::take(&mut self.watched) {
             background.unwatch(self.handshake.fd(), Watch::Lifeline);

@@ -1,5 +1,6 @@
 //! An engine that threads share: its lock, and what every call does on its way in and out.
 
+mod edges;
 mod handshake;
 mod tending;
 mod wait;
@@ -71,8 +72,8 @@ pub(crate) struct Inner {
     /// On `verbs`, a descriptor that wakes each sleeper.
     alarms: Vec<Arc<OwnedFd>>,
     wakers: Wakers,
-    /// The waker that stands for a `mio` registration.
-    mio: Option<Waker>,
+    /// The interest of a `mio` registration, and the waker that stands for it.
+    mio: Option<(Readiness, Waker)>,
     care: tending::Care,
 }
 
@@ -122,6 +123,17 @@ impl Connection {
     pub fn block<T>(
         &self,
         wait: Wait,
+        call: impl FnMut(&mut Engine, Attempt) -> io::Result<T>,
+    ) -> io::Result<T> {
+        self.block_to_fill(wait, |_| false, call)
+    }
+
+    /// As [`block`](Self::block), for a call whose result can tell its caller that nothing is left.
+    #[inline(always)]
+    pub fn block_to_fill<T>(
+        &self,
+        wait: Wait,
+        is_short: impl FnOnce(&T) -> bool,
         mut call: impl FnMut(&mut Engine, Attempt) -> io::Result<T>,
     ) -> io::Result<T> {
         let mut inner = self.lock()?;
@@ -134,7 +146,8 @@ impl Connection {
         inner.reads_in_a_row =
             if wait.is_read() { inner.reads_in_a_row.saturating_add(1) } else { 0 };
         if inner.mio.is_some() {
-            self.rearm_mio(&mut inner, wait.interest());
+            let fell_short = is_would_block(&outcome) || outcome.as_ref().is_ok_and(is_short);
+            self.rearm_mio(&mut inner, wait.interest(), fell_short);
         }
         self.finish_call(&mut inner);
         outcome

@@ -39,7 +39,12 @@ impl Connection {
         ready
     }
 
-    fn arm_waker(&self, inner: &mut Inner, interest: Readiness, waker: &Waker) -> Readiness {
+    pub(super) fn arm_waker(
+        &self,
+        inner: &mut Inner,
+        interest: Readiness,
+        waker: &Waker,
+    ) -> Readiness {
         inner.wakers.add(interest, waker);
         if interest.contains(Readiness::WRITE) {
             // Notes a lack of credits, so that arming asks for them.
@@ -105,47 +110,5 @@ impl Connection {
         if !inner.alarms.is_empty() {
             self.wake_threads(inner);
         }
-    }
-
-    /// Starts, changes or ends a `mio` registration. What is ready now is signalled.
-    pub fn set_mio(&self, registration: Option<(Readiness, Waker)>) -> io::Result<()> {
-        let mut inner = self.lock()?;
-        if let Some(before) = inner.mio.take() {
-            inner.wakers.remove(Readiness::all(), &before);
-        }
-        if let Some((interest, waker)) = registration {
-            self.arm_waker(&mut inner, interest, &waker);
-            inner.mio = Some(waker);
-            self.wake_everyone_if_changed(&mut inner);
-        }
-        self.finish_call(&mut inner);
-        Ok(())
-    }
-
-    /// An edge-triggered poller expects an event when a direction that a call has exhausted becomes
-    /// ready again, whether the call gave `WouldBlock` or merely came up short.
-    #[inline(never)]
-    pub(super) fn rearm_mio(&self, inner: &mut Inner, direction: Readiness) {
-        let Some(waker) = inner.mio.clone() else { return };
-        inner.wakers.remove(direction, &waker);
-        if inner.readiness().intersects(direction) {
-            return;
-        }
-        let has_rung = match inner.open().and_then(|engine| engine.link().shm()) {
-            Some(shm) => !shm.is_armed(),
-            None => true,
-        };
-        if inner.care.armed && has_rung {
-            self.background.note_answer();
-            self.drain_doorbell(inner, false);
-        }
-        if direction == Readiness::WRITE {
-            // A ring shows as "readable". Only the background thread can turn it into "writable".
-            let _ = self.watch_doorbell(inner, Some(Watch::Doorbell));
-        } else if inner.care.claims > 0 && !inner.wakers.wanted().contains(Readiness::WRITE) {
-            let _ = self.watch_doorbell(inner, Some(Watch::PatientDoorbell));
-        }
-        self.arm_waker(inner, direction, &waker);
-        self.wake_everyone_if_changed(inner);
     }
 }

@@ -1,0 +1,5 @@
+//! Many connections at once: the poll loop, `mio`, tokio, statistics, and what a server must survive.
+
+mod mio_events;
+mod poll_loop;
+mod support;
