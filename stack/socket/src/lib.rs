@@ -39,6 +39,8 @@ mod settings;
 mod spin;
 mod stats;
 mod stream;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod transfer;
 
 pub use buffer::Buffer;
