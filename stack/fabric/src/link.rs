@@ -59,6 +59,15 @@ impl Link {
         }
     }
 
+    /// The shared-memory queue pair, if nothing stands in between.
+    #[inline(always)]
+    pub fn unwrapped_shm(&mut self) -> Option<&mut ShmQueuePair> {
+        match &mut self.0 {
+            Inner::Shm(shm) => Some(shm),
+            Inner::Other(_) => None,
+        }
+    }
+
     /// The shared-memory queue pair, if this is one or wraps one.
     #[inline(always)]
     pub fn shm(&mut self) -> Option<&mut ShmQueuePair> {

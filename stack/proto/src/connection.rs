@@ -204,6 +204,15 @@ impl Connection {
         Ok(Receipt { fills_sink, event: Event::None })
     }
 
+    /// As [`handle_received`](Self::handle_received), for Data with payload while the sink
+    /// [is plain](Sink::is_plain). If it is anything but valid, nothing changes and this is false.
+    #[inline(always)]
+    pub fn handle_plain_data(&mut self, header: &Header) -> bool {
+        self.sink.is_plain()
+            && self.credits.handle_received(header).is_ok()
+            && self.sink.handle_payload(Mid::DATA, header.payload_len).is_ok()
+    }
+
     fn handle_other(&mut self, header: &Header) -> Result<Receipt, Violation> {
         let (mid, len) = (header.body.mid(), header.payload_len);
         let fills_sink = len > 0 && !mid.is_experimental() && self.sink.handle_payload(mid, len)?;

@@ -75,6 +75,12 @@ impl Sink {
         self.ended
     }
 
+    /// Whether payload may come, and would simply be queued.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        !self.ended && self.held.is_empty() && self.open.is_empty()
+    }
+
     /// SinkAvails that the source has not finished with.
     pub fn open_adverts(&self) -> usize {
         self.open.len()
@@ -200,7 +206,7 @@ impl Sink {
     }
 
     /// Takes stream bytes. True if they retire the oldest SinkAvail.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn handle_payload(&mut self, mid: Mid, len: u32) -> Result<bool, Violation> {
         if self.ended || !self.held.is_empty() {
             let when = if self.ended { "after DisConn" } else { "while a SrcAvail is open" };

@@ -69,6 +69,12 @@ impl Source {
         self.send_size
     }
 
+    /// Whether no advertisement is open in either direction, and the stream has not been ended.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.open.is_empty() && self.sinks.is_empty() && !self.is_finished()
+    }
+
     /// SrcAvails that the sink has not finished with.
     pub fn open_adverts(&self) -> usize {
         self.open.len()
@@ -87,7 +93,7 @@ impl Source {
     /// Whether the stream has been ended, even if DisConn has yet to leave.
     #[inline]
     pub fn is_finished(&self) -> bool {
-        self.disconn != Once::No
+        !matches!(self.disconn, Once::No)
     }
 
     /// DisConn's number, once it has been sent.

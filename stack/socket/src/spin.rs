@@ -1,7 +1,7 @@
 //! How long to spin before sleeping.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::RecvPoll;
 
@@ -14,12 +14,20 @@ const FORGIVEN_MISSES: u32 = 2;
 /// With 256 sleeps between tries, spins that always miss add a fraction of a microsecond to each.
 const MAX_BACKOFF: u32 = 8;
 
+/// Each look at a line that the peer is about to write costs the peer a cache miss. So in a stream
+/// the faster end gives the other a head start, and they work in batches. It doubles, up to 4 us,
+/// only while messages come faster than that, so a sparse stream is not delayed.
+const HEAD_START: Duration = Duration::from_nanos(500);
+const MAX_DOUBLINGS: u32 = 3;
+
 /// Decides from how recent spins ended. A peer on the same core never answers during a spin, so
 /// that case needs no test of its own.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Spinner {
     misses: u32,
     sleeps_left: u32,
+    /// How often the head start has been doubled.
+    doublings: u32,
 }
 
 impl Spinner {
@@ -38,15 +46,42 @@ impl Spinner {
         }
     }
 
+    /// Whether the next budget covers a short spin.
+    #[inline(always)]
+    pub fn would_spin(&self, setting: RecvPoll) -> bool {
+        match setting {
+            RecvPoll::Adaptive => self.sleeps_left == 0,
+            RecvPoll::Off => false,
+            RecvPoll::For(budget) => budget >= Duration::from_micros(2),
+            RecvPoll::Forever => true,
+        }
+    }
+
     /// One lucky hit does not undo many misses.
     #[inline(always)]
     pub fn hit(&mut self) {
         self.misses = self.misses.saturating_sub(1);
     }
 
+    pub fn head_start(&self) -> Duration {
+        HEAD_START * (1 << self.doublings)
+    }
+
+    #[inline(always)]
+    pub fn adjust_head_start(&mut self, was_used: bool) {
+        self.doublings = if was_used { (self.doublings + 1).min(MAX_DOUBLINGS) } else { 0 };
+    }
+
     pub fn miss(&mut self) {
         self.misses = (self.misses + 1).min(FORGIVEN_MISSES + MAX_BACKOFF);
         self.sleeps_left = (1 << self.misses.saturating_sub(FORGIVEN_MISSES)) - 1;
+    }
+}
+
+pub(crate) fn pause_for(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        std::hint::spin_loop();
     }
 }
 

@@ -29,8 +29,16 @@ enum Copied {
 }
 
 impl Connection {
-    #[inline]
+    #[inline(never)]
     pub fn read(&self, into: &mut [u8]) -> io::Result<usize> {
+        match self.read_express(into) {
+            0 => self.read_in_general(into),
+            len => Ok(len),
+        }
+    }
+
+    #[inline(never)]
+    fn read_in_general(&self, into: &mut [u8]) -> io::Result<usize> {
         let room = into.len();
         loop {
             let copied = self.block_to_fill(
@@ -40,7 +48,7 @@ impl Connection {
                 |engine, attempt| {
                     let outcome = engine.read_as(
                         into,
-                        Reading { may_lend: attempt.may_block, just_woke: attempt.waited },
+                        Reading { may_lend: attempt.may_block, just_woke: attempt.expects_one },
                     );
                     if is_would_block(&outcome) && attempt.may_block {
                         if engine.wants_sink() {
@@ -95,8 +103,13 @@ impl Connection {
     }
 
     /// As in TCP, a blocking write returns early only for a timeout, a signal or an error.
-    #[inline]
+    #[inline(never)]
     pub fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        if self.write_express(bytes) { Ok(bytes.len()) } else { self.write_in_general(bytes) }
+    }
+
+    #[inline(never)]
+    fn write_in_general(&self, bytes: &[u8]) -> io::Result<usize> {
         let mut written = 0;
         let copied = self.block(
             Wait::Write,

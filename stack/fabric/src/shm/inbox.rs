@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::bulk::BULK_FROM;
 use super::layout::*;
 use super::mapping::Mapping;
 use crate::{Arrival, Fault, HEAD_LEN, Head};
@@ -34,6 +35,19 @@ impl Record {
     }
 }
 
+/// A message that has been looked at, and not yet taken.
+#[derive(Clone, Copy, Debug)]
+pub struct Peeked {
+    /// A private copy of its first bytes.
+    pub head: [u8; PEEKED_LEN],
+    /// Its whole length.
+    pub len: usize,
+    record: Record,
+}
+
+const PEEKED_LEN: usize = 16;
+const EVICTION_BATCH: usize = 8 << 10;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Inbox {
     /// The sending side.
@@ -48,6 +62,8 @@ pub struct Inbox {
     opened: Record,
     published: u64,
     announced: u64,
+    /// The offsets of small records that were taken in a row, and not yet evicted.
+    run: (usize, usize),
     /// The sender may be waiting for room that has been made.
     pub made_room: bool,
 }
@@ -65,6 +81,7 @@ impl Inbox {
             opened: Record::default(),
             published: 0,
             announced: 0,
+            run: (0, 0),
             made_room: false,
         }
     }
@@ -107,6 +124,83 @@ impl Inbox {
         self.poll_in_order(mapping, head)
     }
 
+    /// The next record, while none is kept. Otherwise, whether nothing at all has arrived.
+    #[inline(always)]
+    pub fn peek(&mut self, mapping: &Mapping) -> Result<Peeked, bool> {
+        if self.lane_slot(mapping).is_some() {
+            return Err(false);
+        }
+        let mut mark = self.ring_mark(mapping).ok_or(true)?;
+        if self.lane_slot(mapping).is_some() {
+            return Err(false);
+        }
+        if mark.is_jump() {
+            mark = self.peek_past_jump(mapping, mark)?;
+        }
+        let record = Record::at(&self.next, mark).map_err(|_| false)?;
+        let mut head = [0; PEEKED_LEN];
+        mapping.read_head(record.message, &mut head);
+        Ok(Peeked { head, len: record.len, record })
+    }
+
+    #[inline(never)]
+    fn peek_past_jump(&mut self, mapping: &Mapping, jump: Mark) -> Result<Mark, bool> {
+        self.follow(jump).map_err(|_| false)?;
+        let mark = self.ring_mark(mapping);
+        if self.lane_slot(mapping).is_some() || mark.is_some_and(Mark::is_jump) {
+            Err(false)
+        } else {
+            mark.ok_or(true)
+        }
+    }
+
+    fn follow(&mut self, jump: Mark) -> Result<(), Fault> {
+        self.next = self.jumped(&self.next, jump)?;
+        self.number = self.number.wrapping_add(1);
+        if self.kept == 0 {
+            self.oldest = self.next;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn take_peeked(
+        &mut self,
+        mapping: &Mapping,
+        Peeked { record, .. }: Peeked,
+        rest: &mut [u8],
+    ) {
+        debug_assert!(self.kept == 0 && PEEKED_LEN + rest.len() == record.len);
+        mapping.read(record.message + PEEKED_LEN, rest);
+        if self.next.level > 0 && record.len < BULK_FROM {
+            self.evict_behind(mapping, record);
+        }
+        self.next.position += record.size as u64;
+        self.number = self.number.wrapping_add(1);
+        self.oldest.position = self.next.position;
+        self.report_progress(mapping);
+    }
+
+    /// Evicts in batches, because the next atomic operation waits for it.
+    #[inline(always)]
+    fn evict_behind(&mut self, mapping: &Mapping, record: Record) {
+        let offset = self.next.offset(0);
+        if offset != self.run.1 {
+            self.run.0 = offset;
+        }
+        self.run.1 = offset + record.size;
+        if self.run.1 - self.run.0 >= EVICTION_BATCH {
+            mapping.evict(self.run.0..self.run.1);
+            self.end_run();
+        }
+    }
+
+    /// This end has sent something. In a conversation, eviction would only delay the reply.
+    #[inline(always)]
+    pub fn end_run(&mut self) {
+        self.run.0 = self.run.1;
+    }
+
     #[inline(never)]
     fn poll_in_order(
         &mut self,
@@ -125,13 +219,7 @@ impl Inbox {
                         return Ok(Some(arrival));
                     }
                 }
-                (None, Some(mark)) if mark.is_jump() => {
-                    self.next = self.jumped(&self.next, mark)?;
-                    self.number = number.wrapping_add(1);
-                    if self.kept == 0 {
-                        self.oldest = self.next;
-                    }
-                }
+                (None, Some(mark)) if mark.is_jump() => self.follow(mark)?,
                 (None, Some(mark)) => return self.take_record(mapping, mark, head).map(Some),
                 (None, None) if early.is_none() => return Ok(None),
                 (None, None) => return Err(Fault::Corrupt("a brief message follows no record")),
@@ -239,6 +327,11 @@ impl Inbox {
         } else {
             self.oldest.position += self.opened.size as u64;
         }
+        self.report_progress(mapping);
+    }
+
+    #[inline(always)]
+    fn report_progress(&mut self, mapping: &Mapping) {
         let unannounced = self.oldest.position.wrapping_sub(self.announced);
         if unannounced >= (self.oldest.ring_size() / REPORTS_PER_LAP) as u64 {
             self.publish(mapping);

@@ -155,7 +155,7 @@ impl Mark {
 /// The ring bytes that a message takes. A whole head can always be copied from it.
 #[inline(always)]
 pub fn record_len(start: usize, len: usize) -> usize {
-    (start + len.max(HEAD_LEN)).next_multiple_of(LINE)
+    (start + len.max(HEAD_LEN) + LINE - 1) & !(LINE - 1)
 }
 
 /// A place in one side's stream of records. Both ends move it by the same rules.

@@ -9,8 +9,7 @@ use std::sync::atomic::AtomicU64;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
-use super::layout::{Control, FILE_LEN, RINGS_END, Side};
-use crate::{HEAD_LEN, Head};
+use super::layout::{Control, FILE_LEN, LINE, RINGS_END, Side};
 
 /// A view of the start of a connection's file: at least the control page and the rings.
 #[derive(Debug)]
@@ -68,7 +67,7 @@ impl Mapping {
     /// The address of `len` bytes at `offset`.
     #[inline(always)]
     pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
-        assert!(offset <= self.len && len <= self.len - offset);
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
         // SAFETY: just checked to be inside the mapping.
         unsafe { self.base.add(offset) }
     }
@@ -94,8 +93,8 @@ impl Mapping {
 
     /// Reads each byte exactly once, so that what is checked is what is used.
     #[inline(always)]
-    pub fn read_head(&self, offset: usize, head: &mut Head) {
-        let words = self.at(offset & !7, HEAD_LEN).cast::<u64>();
+    pub fn read_head<const LEN: usize>(&self, offset: usize, head: &mut [u8; LEN]) {
+        let words = self.at(offset & !7, LEN).cast::<u64>();
         for (index, bytes) in head.chunks_exact_mut(8).enumerate() {
             // SAFETY: the word is inside the mapping and aligned.
             bytes.copy_from_slice(&unsafe { words.add(index).read_volatile() }.to_ne_bytes());
@@ -115,6 +114,56 @@ impl Mapping {
         let into = self.at(offset, from.len());
         // SAFETY: both ranges are valid, and no slice points into the rings.
         unsafe { ptr::copy_nonoverlapping(from.as_ptr(), into.as_ptr(), from.len()) }
+    }
+
+    /// As [`write`](Self::write), but whole lines go straight to memory.
+    pub fn write_past_cache(&self, offset: usize, from: &[u8]) {
+        #[cfg(target_arch = "x86_64")]
+        if offset.is_multiple_of(LINE) {
+            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            let (lines, tail) = from.as_chunks::<LINE>();
+            self.write(offset + from.len() - tail.len(), tail);
+            let into = self.at(offset, from.len()).cast::<[__m128i; 4]>().as_ptr();
+            // SAFETY: each line is inside both ranges, the stores are aligned, and the fence orders
+            // them before whatever publishes them.
+            return unsafe {
+                for (index, line) in lines.iter().enumerate() {
+                    let (from, into) =
+                        (line.as_ptr().cast::<__m128i>(), into.add(index).cast::<__m128i>());
+                    (0..4).for_each(|part| {
+                        _mm_stream_si128(into.add(part), _mm_loadu_si128(from.add(part)))
+                    });
+                }
+                _mm_sfence();
+            };
+        }
+        self.write(offset, from);
+    }
+
+    /// Drops lines that have been read from every cache, where that helps their writer.
+    ///
+    /// On AMD processors it is slow to take a line back from a core in another complex, and five
+    /// times faster to prefetch it from memory. Others share one cache, and would lose by this.
+    #[inline(never)]
+    pub fn evict(&self, range: Range<usize>) {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::__cpuid;
+            static HELPS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+                let (vendor, clflushopt) = (__cpuid(0), 1 << 23);
+                vendor.ebx.to_le_bytes() == *b"Auth"
+                    && vendor.eax >= 7
+                    && __cpuid(7).ebx & clflushopt != 0
+            });
+            for offset in range.clone().step_by(LINE).take_while(|_| *HELPS) {
+                let address = self.at(offset, LINE).as_ptr();
+                // SAFETY: the processor has the instruction, the line is mapped, and no byte changes.
+                unsafe {
+                    std::arch::asm!("clflushopt [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+                };
+            }
+        }
+        let _ = range;
     }
 
     /// Starts taking a line away from the peer's cache, so that writing it later need not wait.

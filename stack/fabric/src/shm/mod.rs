@@ -9,6 +9,7 @@
 
 mod address;
 mod arena;
+mod bulk;
 mod greeting;
 mod handshake;
 mod inbox;
@@ -22,6 +23,7 @@ mod wake;
 
 pub use address::is_local;
 pub use handshake::{connect, listen};
+pub use inbox::Peeked;
 pub use queue_pair::ShmQueuePair;
 pub use waiter::{Awaited, Waiter};
 pub use wake::Armed;

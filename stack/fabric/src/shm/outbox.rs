@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::bulk::{BULK_FROM, BulkCopier};
 use super::layout::*;
 use super::mapping::Mapping;
 use crate::HEAD_LEN;
@@ -9,8 +10,9 @@ use crate::HEAD_LEN;
 /// From this length a body starts on its own cache line, which makes both copies faster.
 const ALIGNED_FROM: usize = 1024;
 
-/// How far ahead of the next record its successors' lines are claimed.
-const PREFETCH_DISTANCE: usize = 1024;
+/// How far ahead lines are claimed for writing: in the small ring, and in the larger ones.
+const REPLY_PREFETCH: usize = 384;
+const STREAM_PREFETCH: usize = 4096;
 
 /// The most that goes before a message in its record.
 const MAX_START: usize = LINE;
@@ -28,6 +30,7 @@ pub struct Outbox {
     /// The peer's progress, when last read.
     taken: (u64, u32),
     position_at_last_trim: u64,
+    bulk: BulkCopier,
 }
 
 #[inline(always)]
@@ -46,6 +49,7 @@ impl Outbox {
             lane_sent: 0,
             taken: (0, 0),
             position_at_last_trim: 0,
+            bulk: BulkCopier::default(),
         }
     }
 
@@ -130,14 +134,21 @@ impl Outbox {
         let start = if len >= ALIGNED_FROM { (MAX_START - head.len()) & !7 } else { 8 };
         let (offset, size) = (self.next.offset(0) + start, record_len(start, len));
         // The peer may be polling the first line, so that is written last, in one burst.
-        mapping.write(offset + head.len(), body);
+        if body.len() >= BULK_FROM {
+            self.bulk.copy(mapping, offset + head.len(), body);
+        } else {
+            mapping.write(offset + head.len(), body);
+        }
         mapping.write(offset, head);
         let mut following = self.next;
         following.position += size as u64;
         self.publish(mapping, Mark::message(self.number, start, len), following);
-        if size <= PREFETCH_DISTANCE {
-            for ahead in (PREFETCH_DISTANCE - size..PREFETCH_DISTANCE).step_by(LINE) {
-                mapping.prefetch_for_write(self.next.offset(ahead + LINE));
+        let distance = if self.is_grown() { STREAM_PREFETCH } else { REPLY_PREFETCH };
+        if size <= distance.min(BULK_FROM) {
+            let mut ahead = distance - size;
+            while ahead < distance {
+                ahead += LINE;
+                mapping.prefetch_for_write(self.next.offset(ahead));
             }
         }
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, UCred};
 
-use super::inbox::Inbox;
+use super::inbox::{Inbox, Peeked};
 use super::keys::{Keys, TransferError};
 use super::layout::Side;
 use super::mapping::Mapping;
@@ -75,6 +75,32 @@ impl ShmQueuePair {
     pub fn awaited(&self, room: bool) -> Awaited {
         let (record, lane) = self.inbox.awaited();
         Awaited { record, lane, room: room.then(|| self.outbox.peer_progress_seen()) }
+    }
+
+    /// Whether a Send of `len` bytes fits without a look at the peer's progress.
+    #[inline(always)]
+    pub fn has_room(&self, len: usize) -> bool {
+        self.outbox.has_room(len)
+    }
+
+    /// The next message, without taking it, while none is kept. Otherwise, whether there is nothing
+    /// for [`poll_receive`](QueuePair::poll_receive) to report either.
+    #[inline(always)]
+    pub fn peek(&mut self) -> Result<Peeked, bool> {
+        if self.stopped.is_some() {
+            return Err(false);
+        }
+        match self.inbox.peek(&self.mapping) {
+            Ok(next) if next.len <= self.receive_size as usize => Ok(next),
+            Err(true) => Err(!self.mapping.control(self.side.other()).wake.0.is_closed()),
+            _ => Err(false),
+        }
+    }
+
+    /// Takes and releases what [`peek`](Self::peek) gave, and fills `rest` with the bytes after its head.
+    #[inline(always)]
+    pub fn take_peeked(&mut self, next: Peeked, rest: &mut [u8]) {
+        self.inbox.take_peeked(&self.mapping, next, rest);
     }
 
     /// Whether the peer has yet to ring since [`arm`](QueuePair::arm).
@@ -214,6 +240,7 @@ impl QueuePair for ShmQueuePair {
     #[inline(always)]
     fn send(&mut self, head: &[u8], body: &[u8]) {
         self.outbox.send(&self.mapping, head, body);
+        self.inbox.end_run();
         self.announce(News::MESSAGE);
     }
 

@@ -42,6 +42,7 @@ impl Waiter {
     pub fn has_news(&self, awaited: &Awaited) -> bool {
         let peer = self.mapping.control(self.side.other());
         let taken = &peer.taken.0;
+
         Mark(self.mapping.word(awaited.record.0).load(Relaxed)).is_ready_as(awaited.record.1)
             || Mark(peer.lane[awaited.lane.0].mark.load(Relaxed)).is_ready_as(awaited.lane.1)
             || peer.wake.0.is_closed()

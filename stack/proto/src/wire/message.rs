@@ -264,6 +264,16 @@ impl Header {
         Ok(Self { flags, bufs, mseq, mseq_ack, body, payload_len })
     }
 
+    /// As [`parse`](Self::parse), for the usual message only: Data with payload and no flags.
+    #[inline(always)]
+    pub fn parse_plain_data(bytes: &[u8; BSDH_LEN], len: usize) -> Option<Self> {
+        let Bsdh { mid, flags, bufs, len: stated, mseq, mseq_ack } = Bsdh::parse(bytes).ok()?;
+        let is_plain =
+            mid == Mid::DATA && flags.is_empty() && stated as usize == len && len > BSDH_LEN;
+        let payload_len = stated.wrapping_sub(BSDH_LEN as u32);
+        is_plain.then_some(Self { flags, bufs, mseq, mseq_ack, body: Body::Data, payload_len })
+    }
+
     /// The base header.
     #[inline(always)]
     pub fn bsdh(&self) -> Bsdh {

@@ -79,6 +79,7 @@ impl Connection {
             peer: None,
             calls: 0,
             reads_in_a_row: 0,
+            latest_writer: 0,
             spinners: Default::default(),
             waiters: 0,
             sleepers: 0,

@@ -1,6 +1,7 @@
 //! An engine that threads share: its lock, and what every call does on its way in and out.
 
 mod edges;
+mod express;
 mod handshake;
 mod tending;
 mod wait;
@@ -65,6 +66,8 @@ pub(crate) struct Inner {
     calls: u32,
     /// Calls since the last one that wrote. Many mean that the peer is streaming.
     reads_in_a_row: u32,
+    /// The thread that last wrote by the short path.
+    latest_writer: usize,
     spinners: [Spinner; 2],
     /// Threads that are spinning or asleep, and those of them that are asleep.
     waiters: u32,
@@ -137,8 +140,11 @@ impl Connection {
         mut call: impl FnMut(&mut Engine, Attempt) -> io::Result<T>,
     ) -> io::Result<T> {
         let mut inner = self.lock()?;
-        let attempt =
-            Attempt { may_block: !inner.options.nonblocking || wait.is_committed(), waited: false };
+        let attempt = Attempt {
+            may_block: !inner.options.nonblocking || wait.is_committed(),
+            waited: false,
+            expects_one: false,
+        };
         let mut outcome = inner.engine().and_then(|engine| call(engine, attempt));
         if is_would_block(&outcome) && attempt.may_block {
             (inner, outcome) = self.wait(inner, wait, call);

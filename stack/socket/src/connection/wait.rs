@@ -14,6 +14,7 @@ use sdp_fabric::shm::Awaited;
 use super::{Connection, Inner};
 use crate::background::{Watch, lock};
 use crate::engine::{Engine, is_would_block, would_block};
+use crate::spin::pause_for;
 use crate::{Readiness, RecvPoll};
 
 /// Looks at the fabric between two looks at the clock.
@@ -21,10 +22,6 @@ const LOOKS: u32 = 128;
 
 /// Reads in a row, after which the peer is taken to be streaming.
 const STREAMING_AFTER: u32 = 4;
-
-/// Each look at a line that the peer is about to write costs the peer a cache miss. So in a stream
-/// the faster end pauses this often between looks, and lets the slower one work in batches.
-const STREAMING_PAUSES: u32 = 32;
 
 /// While the peer copies this much by RDMA, spinning would only double the CPU time.
 const WORTH_SLEEPING: usize = 1 << 20;
@@ -64,9 +61,11 @@ impl Wait {
 pub(crate) struct Attempt {
     pub may_block: bool,
     pub waited: bool,
+    /// The call has just seen a message arrive, in a conversation.
+    pub expects_one: bool,
 }
 
-const RETRY: Attempt = Attempt { may_block: true, waited: true };
+const RETRY: Attempt = Attempt { may_block: true, waited: true, expects_one: false };
 
 type Guard<'a> = MutexGuard<'a, Inner>;
 
@@ -111,7 +110,8 @@ impl Connection {
         while !budget.is_zero() {
             let saw_news;
             (inner, saw_news) = self.spin(inner, wait);
-            let outcome = inner.engine().and_then(|engine| call(engine, RETRY));
+            let retry = Attempt { expects_one: inner.reads_in_a_row < STREAMING_AFTER, ..RETRY };
+            let outcome = inner.engine().and_then(|engine| call(engine, retry));
             if !is_would_block(&outcome) {
                 inner.spinners[side].hit();
                 inner.count(|stats| &mut stats.poll_hits);
@@ -142,25 +142,30 @@ impl Connection {
             Wait::Read => inner.reads_in_a_row >= STREAMING_AFTER,
             _ => awaited.is_some_and(|awaited| awaited.includes_room()),
         };
-        let version = self.version.load(Relaxed);
+        let side = usize::from(!wait.is_read());
+        let (version, head_start) = (self.version.load(Relaxed), inner.spinners[side].head_start());
         inner.waiters += 1;
         drop(inner);
-        let (looks, pauses) =
-            if is_streaming { (LOOKS / 16, STREAMING_PAUSES) } else { (LOOKS, 1) };
-        let saw_news = match (self.waiter.get(), &awaited) {
-            (Some(waiter), Some(awaited)) => (0..looks).any(|_| {
-                (0..pauses).for_each(|_| hint::spin_loop());
-                waiter.has_news(awaited) || self.version.load(Relaxed) != version
-            }),
+        let misses = match (self.waiter.get(), &awaited) {
+            (Some(waiter), Some(awaited)) => {
+                if is_streaming {
+                    pause_for(head_start);
+                }
+                (0..LOOKS).position(|_| {
+                    hint::spin_loop();
+                    waiter.has_news(awaited) || self.version.load(Relaxed) != version
+                })
+            }
             // An adapter's queue can be polled only under the lock. The pause lets others take it.
             _ => {
                 (0..4).for_each(|_| hint::spin_loop());
-                true
+                Some(1)
             }
         };
         let mut inner = lock(&self.inner);
         inner.waiters -= 1;
-        (inner, saw_news)
+        inner.spinners[side].adjust_head_start(is_streaming && misses == Some(0));
+        (inner, misses.is_some())
     }
 
     #[inline(never)]

@@ -24,6 +24,7 @@
 mod arrivals;
 mod close;
 mod experimental;
+mod express;
 mod failure;
 mod incoming;
 mod outgoing;
@@ -42,6 +43,7 @@ use sdp_fabric::{Kind, Link, QueuePair};
 use sdp_proto::wire::{Flags, MSeq, Mid};
 use sdp_proto::{Connection, Offer, Role};
 
+pub(crate) use express::Express;
 pub(crate) use failure::{Failure, is_would_block, misuse, would_block};
 pub(crate) use read::Reading;
 pub(crate) use tuning::PlainTuning;
@@ -223,6 +225,11 @@ impl Engine {
     /// The number and the size of the receive buffers now.
     pub(crate) fn buffers(&self) -> (u32, u32) {
         (self.state.capacity, self.link.receive_size())
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_changed(&self) -> bool {
+        self.state.changed | self.state.control_refused
     }
 
     /// Whether anything happened since the last call that a waiting thread may care about.

@@ -216,6 +216,11 @@ impl Engine {
         self.outgoing.iter().map(unsent).sum()
     }
 
+    /// The whole length of the transfers that are not done.
+    pub(super) fn lent_len(&self) -> usize {
+        self.outgoing.iter().filter(|transfer| !transfer.done).map(|transfer| transfer.len).sum()
+    }
+
     pub(super) fn has_unfinished_outgoing(&self) -> bool {
         self.outgoing.iter().any(|transfer| !transfer.done)
     }

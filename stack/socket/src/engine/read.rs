@@ -54,6 +54,7 @@ impl Engine {
     }
 
     /// Continues a read into another buffer, if that needs no wait and crosses no urgent mark.
+    #[inline(never)]
     pub(crate) fn read_more(&mut self, into: &mut [u8]) -> usize {
         self.progress_towards(crate::Readiness::READ);
         if self.at_mark() || self.unread_len() == 0 { 0 } else { self.read(into).unwrap_or(0) }
@@ -84,6 +85,15 @@ impl Engine {
                 match self.read_offer(&mut into[filled..], how, filled == 0) {
                     0 if self.wants_sink() => break,
                     len => filled += len,
+                }
+            } else if self.state.failure.is_none()
+                && !self.state.closing.abandoned
+                && let (len @ 1.., is_drained) = self.take_plain(&mut into[filled..], how.just_woke)
+            {
+                filled += len;
+                self.state.changed = true;
+                if is_drained {
+                    break;
                 }
             } else if budget > 0 && self.take_arrival() {
                 budget -= 1;
@@ -231,6 +241,7 @@ impl Engine {
     }
 
     /// Bytes in the stash and the receive buffers.
+    #[inline(always)]
     pub(super) fn buffered_len(&self) -> usize {
         self.stash.len() + self.state.unread.len
     }

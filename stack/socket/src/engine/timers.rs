@@ -9,6 +9,10 @@ use super::{Engine, Failure};
 /// How long a cancel may take when a timeout or a signal is waiting for it.
 const HURRIED_CANCEL: Duration = Duration::from_secs(2);
 
+/// A copy of this much would have to wait for the reader too, so giving up early gains nothing.
+const BEYOND_BUFFERING: usize = 1 << 20;
+const BULK_PATIENCE: Duration = Duration::from_millis(250);
+
 /// How long a closed connection waits for a peer that takes nothing.
 const LINGER: Duration = Duration::from_secs(60);
 
@@ -64,7 +68,11 @@ impl Engine {
         if !self.is_waiting_for_reader() {
             self.state.timers.reader = Stillness::default();
         } else {
-            let left = self.state.timers.reader.left(moved, now, self.state.tuning.patience);
+            let mut patience = self.state.tuning.patience;
+            if self.lent_len() >= BEYOND_BUFFERING {
+                patience = patience.max(BULK_PATIENCE);
+            }
+            let left = self.state.timers.reader.left(moved, now, patience);
             if !left.is_zero() && !self.state.protocol.source.is_cancelling() {
                 return Some(left);
             }

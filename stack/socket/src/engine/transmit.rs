@@ -88,7 +88,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn transmit_all(&mut self) {
+    pub(super) fn transmit_all(&mut self) {
         self.state.control_refused = false;
         self.settle_transfers();
         if self.state.failure.is_none() {

@@ -7,7 +7,7 @@ use sdp_proto::wire::{BSDH_LEN, Body, Flags, MSeq};
 use super::{Engine, PROMISED_BUFFERING, would_block};
 
 /// Shorter payloads fill a ring with less than the promised bytes.
-const TINY: usize = 64;
+pub(super) const TINY: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Sending {
@@ -53,6 +53,7 @@ impl Engine {
     pub(crate) fn write_part(&mut self, bytes: &[u8], is_first: bool) -> io::Result<usize> {
         let state = &self.state;
         let is_clear = state.failure.is_none()
+            & state.protocol.has_payload_credit()
             & !state.sending.shut
             & self.staged.is_empty()
             & self.outgoing.is_empty();
