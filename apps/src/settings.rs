@@ -25,7 +25,7 @@ pub enum Transport {
 
 /// A size above which a path is used, or `off`.
 #[derive(Clone, Copy, Debug)]
-pub struct Threshold(Option<usize>);
+pub struct Threshold(pub Option<usize>);
 
 impl Threshold {
     fn parse(text: &str, size: fn(&str) -> Result<usize, String>) -> Result<Self, String> {

@@ -4,6 +4,7 @@ mod bench;
 mod cat;
 mod completions;
 mod info;
+mod lab;
 mod serve;
 
 use std::process::ExitCode;
@@ -34,6 +35,14 @@ enum Command {
     Info,
     /// Compare SDP with TCP and other stacks, and write a report
     Bench(Box<bench::Args>),
+    /// Decode, draw or audit a capture
+    Dump(lab::dump::Args),
+    /// Play one end of a connection from a script
+    Script(lab::script::Args),
+    /// Mutate live conversations with an endpoint of your own
+    Fuzz(lab::fuzz::Args),
+    /// Run the stack on a modelled link, in virtual time
+    Sim(Box<lab::sim::Args>),
     /// The same as sdp_rr
     Rr(Box<Flags>),
     /// The same as sdp_stream
@@ -69,6 +78,10 @@ pub fn sdp() -> ExitCode {
         Command::Cat(args) => cat::run(args),
         Command::Info => info::run(),
         Command::Bench(args) => bench::run(&args),
+        Command::Dump(args) => lab::dump::run(&args),
+        Command::Script(args) => lab::script::run(&args),
+        Command::Fuzz(args) => lab::fuzz::run(&args),
+        Command::Sim(args) => lab::sim::run(&args),
         Command::Rr(flags) => netperf::run(&flags, Test::Rr),
         Command::Stream(flags) => netperf::run(&flags, Test::Stream),
         Command::Completions(args) => completions::run(&args),

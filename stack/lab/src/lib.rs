@@ -1,7 +1,12 @@
 //! Tools for experiments with the Sockets Direct Protocol.
 //!
 //! - [`dump`] decodes and audits captures.
+//! - [`script`] plays one end of a connection from a script.
+//! - [`fuzz`] mutates such scripts against a live endpoint.
+//! - [`sim`] runs the real stack on a modelled link, and reports and plots the results.
 
 pub mod dump;
 mod fields;
-mod svg;
+pub mod fuzz;
+pub mod script;
+pub mod sim;

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::{Kind, Record, Side, Value};
-use crate::svg::{self, COLOURS};
+use super::{Kind, Record, Side, Value, svg};
 
 /// A viewer would choke on many more.
 const MAX_ROWS: usize = 2000;
@@ -12,6 +11,8 @@ const ROW: f64 = 26.0;
 const WIDTH: f64 = 1120.0;
 const LIFELINES: [f64; 2] = [200.0, 1040.0];
 const MIDDLE: f64 = (LIFELINES[0] + LIFELINES[1]) / 2.0;
+const BLUE: &str = "#0072b2";
+const GREEN: &str = "#007a59";
 const GREY: &str = "#666666";
 const RED: &str = "#c00000";
 
@@ -90,9 +91,9 @@ fn draw(out: &mut impl Write, record: &Record, y: f64) -> io::Result<()> {
     let has_payload = !matches!(record.field("payload"), None | Some(Value::Number(0)));
     let colour = match record.kind {
         Kind::Violation | Kind::Note => RED,
-        Kind::Message if has_payload => COLOURS[0],
+        Kind::Message if has_payload => BLUE,
         Kind::Message => "black",
-        Kind::Transport => COLOURS[2],
+        Kind::Transport => GREEN,
         _ => GREY,
     };
     let mut omitted = vec![

@@ -11,6 +11,7 @@ mod mad;
 mod packet;
 mod reassembly;
 mod record;
+mod svg;
 mod tracker;
 mod transfers;
 

@@ -4,3 +4,7 @@ mod audit;
 mod capture;
 mod conversation;
 mod files;
+mod fuzz;
+mod scripts;
+mod sim;
+mod sockets;

@@ -1,0 +1,98 @@
+//! `sdp dump`: decode and audit a capture.
+
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use sdp_lab::dump::{self, Diagram, Kind, Record, Summary};
+
+use crate::program::say;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A pcap or pcapng file, or - for standard input
+    #[arg(required_unless_present = "hex")]
+    file: Option<PathBuf>,
+    /// Print only broken rules and what the capture lacks; exit 1 if a rule is broken
+    #[arg(long)]
+    check: bool,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// Print a sequence diagram as SVG
+    #[arg(long, conflicts_with = "json")]
+    svg: bool,
+    /// Show only this connection, counted from 1
+    #[arg(long, value_name = "N", conflicts_with = "check")]
+    connection: Option<u64>,
+    /// Decode one message from its bytes
+    #[arg(long, value_name = "DIGITS", num_args = 1.., conflicts_with_all = ["file", "check", "svg", "connection"])]
+    hex: Vec<String>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let Some(path) = &args.file else {
+        let record = dump::decode_hex(&args.hex.join(" "))?;
+        return if args.json { say(serde_json::to_string(&record)?) } else { say(record) };
+    };
+    let (summary, first_violation) = match show(path, args) {
+        // A reader such as `head` has seen enough. An audit must not pass for that.
+        Err(error) if !args.check && is_broken_pipe(&error) => return Ok(()),
+        outcome => outcome.with_context(|| path.display().to_string())?,
+    };
+    if args.check {
+        if let Some(Record { frame, name, .. }) = first_violation {
+            bail!(
+                "{} violations; the first is of rule {name}, in frame {frame}",
+                summary.violations
+            );
+        }
+        ensure!(
+            summary.messages > 0,
+            "no SDP message to check in the {} frames of {}",
+            summary.frames,
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(dump::Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn show(path: &Path, args: &Args) -> Result<(Summary, Option<Record>)> {
+    let (mut out, mut diagram, mut first_violation) =
+        (BufWriter::new(io::stdout().lock()), Diagram::default(), None);
+    let summary = dump::read(super::open(path)?, |record| {
+        if record.kind == Kind::Violation {
+            first_violation.get_or_insert_with(|| record.clone());
+        }
+        let is_remark = matches!(record.kind, Kind::Violation | Kind::Note);
+        let is_chosen = args
+            .connection
+            .is_none_or(|number| record.connection.map_or(is_remark, |own| own == number));
+        if is_chosen && args.svg {
+            diagram.add(record);
+        } else if is_chosen && (is_remark || !args.check) {
+            print(&mut out, &record, args.json)?;
+        }
+        Ok(())
+    })?;
+    let ending =
+        if args.svg { diagram.write(&mut out) } else { print(&mut out, &summary, args.json) };
+    ending.and_then(|()| out.flush()).map_err(dump::Error::Io)?;
+    Ok((summary, first_violation))
+}
+
+fn print(
+    out: &mut impl Write,
+    item: &(impl std::fmt::Display + serde::Serialize),
+    as_json: bool,
+) -> io::Result<()> {
+    if as_json {
+        writeln!(out, "{}", serde_json::to_string(item)?)
+    } else {
+        writeln!(out, "{item}")
+    }
+}

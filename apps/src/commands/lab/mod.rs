@@ -1,0 +1,27 @@
+//! The command lines of the laboratory's tools: `sdp dump`, `script`, `fuzz` and `sim`.
+
+pub mod dump;
+pub mod fuzz;
+pub mod script;
+pub mod sim;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use sdp_lab::script::Script;
+
+use crate::program::usage;
+
+/// `-` is standard input.
+fn open(path: &Path) -> Result<Box<dyn Read>> {
+    if path == Path::new("-") {
+        return Ok(Box::new(io::stdin()));
+    }
+    Ok(Box::new(File::open(path).with_context(|| format!("cannot open {}", path.display()))?))
+}
+
+fn read_script(path: &Path) -> Result<Script> {
+    Script::parse(open(path)?).map_err(|error| usage(format!("{}: {error}", path.display())))
+}
