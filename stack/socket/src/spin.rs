@@ -20,6 +20,12 @@ const MAX_BACKOFF: u32 = 8;
 const HEAD_START: Duration = Duration::from_nanos(500);
 const MAX_DOUBLINGS: u32 = 3;
 
+/// A look that comes before the reply takes its line from the peer, who must then take it back: three
+/// transfers between the caches instead of one. So the first look is timed to come just after the
+/// reply, two times in three. This many steps are some hundreds of nanoseconds.
+const MAX_REPLY_DELAY: u32 = 1500;
+const REPLY_DELAY_STEP: u32 = 4;
+
 /// Decides from how recent spins ended. A peer on the same core never answers during a spin, so
 /// that case needs no test of its own.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +34,8 @@ pub(crate) struct Spinner {
     sleeps_left: u32,
     /// How often the head start has been doubled.
     doublings: u32,
+    /// Idle steps before the first look for a reply.
+    reply_delay: u32,
 }
 
 impl Spinner {
@@ -61,6 +69,25 @@ impl Spinner {
     #[inline(always)]
     pub fn hit(&mut self) {
         self.misses = self.misses.saturating_sub(1);
+    }
+
+    /// Waits until a quick reply should have come. False if replies have not been quick.
+    #[inline(always)]
+    pub(crate) fn wait_for_reply(&self) -> bool {
+        (0..self.reply_delay).for_each(|step| _ = std::hint::black_box(step));
+        self.reply_delay > 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn reply_came(&mut self, by_first_look: bool) {
+        self.reply_delay = match by_first_look {
+            true => self.reply_delay.saturating_sub(REPLY_DELAY_STEP),
+            false => (self.reply_delay + 2 * REPLY_DELAY_STEP).min(MAX_REPLY_DELAY),
+        };
+    }
+
+    pub(crate) fn reply_is_slow(&mut self) {
+        self.reply_delay -= self.reply_delay.div_ceil(8);
     }
 
     pub fn head_start(&self) -> Duration {

@@ -14,6 +14,8 @@ const ALIGNED_FROM: usize = 1024;
 const REPLY_PREFETCH: usize = 384;
 const STREAM_PREFETCH: usize = 4096;
 
+const MOST_CLAIMED: usize = 1024;
+
 /// The most that goes before a message in its record.
 const MAX_START: usize = LINE;
 
@@ -30,6 +32,7 @@ pub struct Outbox {
     /// The peer's progress, when last read.
     taken: (u64, u32),
     position_at_last_trim: u64,
+    latest_size: usize,
     bulk: BulkCopier,
 }
 
@@ -49,6 +52,7 @@ impl Outbox {
             lane_sent: 0,
             taken: (0, 0),
             position_at_last_trim: 0,
+            latest_size: 0,
             bulk: BulkCopier::default(),
         }
     }
@@ -140,6 +144,7 @@ impl Outbox {
             mapping.write(offset + head.len(), body);
         }
         mapping.write(offset, head);
+        self.latest_size = size;
         let mut following = self.next;
         following.position += size as u64;
         self.publish(mapping, Mark::message(self.number, start, len), following);
@@ -150,6 +155,19 @@ impl Outbox {
                 ahead += LINE;
                 mapping.prefetch_for_write(self.next.offset(ahead));
             }
+        }
+    }
+
+    /// Takes the lines for another record like the last from the peer's cache. A prefetch will not
+    /// do, since it leaves alone a line that both caches have.
+    #[inline(always)]
+    pub fn claim_next(&self, mapping: &Mapping) {
+        let mut ahead = 0;
+        while ahead < self.latest_size.min(MOST_CLAIMED)
+            && self.next.position + (ahead as u64) < self.limit
+        {
+            mapping.word(self.next.offset(ahead)).store(0, Relaxed);
+            ahead += LINE;
         }
     }
 

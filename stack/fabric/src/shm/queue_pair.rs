@@ -103,6 +103,12 @@ impl ShmQueuePair {
         self.inbox.take_peeked(&self.mapping, next, rest);
     }
 
+    /// Prepares for a Send like the last, while the caller waits for the reply to that one.
+    #[inline(always)]
+    pub fn expect_to_send(&self) {
+        self.outbox.claim_next(&self.mapping);
+    }
+
     /// Whether the peer has yet to ring since [`arm`](QueuePair::arm).
     pub fn is_armed(&self) -> bool {
         self.mapping.control(self.side).wake.0.is_doorbell_armed()

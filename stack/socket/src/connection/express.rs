@@ -49,21 +49,27 @@ impl Connection {
         else {
             return 0;
         };
+        // A thread that reads right after it wrote is the only one that wants the lock.
+        let awaits_reply = inner.reads_in_a_row == 0
+            && inner.latest_writer == this_thread()
+            && !options.nonblocking
+            && spinner.would_spin(options.recv_poll);
+        let is_in_step = awaits_reply && spinner.wait_for_reply();
+        if is_in_step && let Some(shm) = engine.link().unwrapped_shm() {
+            shm.expect_to_send();
+        }
         let mut looks = 0;
         let len = loop {
-            let awaited = match engine.read_express(into, looks > 0) {
+            let awaited = match engine.read_express(into, is_in_step || looks > 0) {
                 Express::Read(len) => break len,
                 Express::Empty(awaited) => awaited,
                 Express::Declined => return 0,
             };
-            // A thread that reads right after it wrote is the only one that wants the lock.
-            let awaits_reply = inner.reads_in_a_row == 0 && inner.latest_writer == this_thread();
-            let may_spin =
-                awaits_reply && !options.nonblocking && spinner.would_spin(options.recv_poll);
-            let Some(waiter) = self.waiter.get().filter(|_| may_spin) else { return 0 };
+            let Some(waiter) = self.waiter.get().filter(|_| awaits_reply) else { return 0 };
             while {
                 looks += 1;
                 if looks > LOOKS_FOR_REPLY {
+                    spinner.reply_is_slow();
                     return 0;
                 }
                 !waiter.has_news(&awaited)
@@ -71,7 +77,10 @@ impl Connection {
                 hint::spin_loop();
             }
         };
-        if looks > 0 {
+        if awaits_reply {
+            spinner.reply_came(looks == 0);
+        }
+        if is_in_step || looks > 0 {
             spinner.hit();
             engine.stats_mut().poll_hits += 1;
         }
