@@ -334,6 +334,10 @@ impl Queue {
     }
 }
 
+// As for std's sockets: a panic in a call leaves no state that a later call could trip over.
+impl std::panic::UnwindSafe for SdpListener {}
+impl std::panic::RefUnwindSafe for SdpListener {}
+
 impl fmt::Debug for SdpListener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SdpListener").field("addr", &self.owner.0.address).finish()

@@ -411,9 +411,18 @@ macro_rules! read_and_write {
 
 read_and_write!(SdpStream, &SdpStream);
 
+// As for std's sockets: a panic in a call leaves no state that a later call could trip over.
+impl std::panic::UnwindSafe for SdpStream {}
+impl std::panic::RefUnwindSafe for SdpStream {}
+
 impl fmt::Debug for SdpStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (local, peer) = (self.local_addr().ok(), self.peer_addr().ok());
-        f.debug_struct("SdpStream").field("addr", &local).field("peer", &peer).finish()
+        let mut fields = f.debug_struct("SdpStream");
+        for (name, address) in [("addr", self.local_addr()), ("peer", self.peer_addr())] {
+            if let Ok(address) = address {
+                fields.field(name, &address);
+            }
+        }
+        fields.finish()
     }
 }
