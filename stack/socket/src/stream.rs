@@ -109,6 +109,8 @@ impl SdpStream {
                 engine.shutdown_read();
             }
             if how != Shutdown::Read {
+                // As in TCP, a write that another thread is blocked in returns its count so far.
+                engine.withdraw_source();
                 engine.shutdown_write();
             }
             if engine.is_reset() { Err(not_connected()) } else { Ok(()) }

@@ -151,7 +151,7 @@ impl Engine {
             self.outgoing.iter().position(|transfer| transfer.buffer.is_none() && transfer.done);
         let lent = index.and_then(|index| self.outgoing.remove(index)).ok_or_else(would_block)?;
         (self.state.zero_copy.withdrawing, self.state.changed) = (false, true);
-        if lent.sent == 0 && self.state.failure.is_some() {
+        if lent.sent == 0 {
             self.check_writable(true)?;
         }
         Ok(lent.sent)
