@@ -86,6 +86,11 @@ impl Sink {
         self.open.len()
     }
 
+    /// Whether a SinkAvailCancel is waiting for its answer.
+    pub fn is_cancelling(&self) -> bool {
+        self.cancel != Cancel::No
+    }
+
     /// The peer's memory that holds the next stream bytes, after all payload that has arrived.
     #[inline]
     pub fn source_offer(&self) -> Option<Advert> {

@@ -112,7 +112,7 @@ impl Connection {
             engine.link().arm(true);
             engine.progress();
         }
-        if wants_write || engine.owes() {
+        if wants_write || engine.owes() || engine.protocol().sink.is_cancelling() {
             engine.prod_peer();
         }
         inner.care.armed = true;

@@ -188,7 +188,7 @@ impl Connection {
     fn prepare_to_stall(&self, inner: &mut Inner, wait: Wait) -> Option<Duration> {
         let engine = inner.open()?;
         let next_tick = engine.tick_transfers(self.background.started.elapsed());
-        if !wait.is_read() || engine.owes() {
+        if !wait.is_read() || engine.owes() || engine.protocol().sink.is_cancelling() {
             engine.prod_peer();
         }
         next_tick

@@ -141,6 +141,7 @@ impl Engine {
             || !protocol.has_payload_credit()
             || state.control_refused
             || protocol.source.is_cancelling()
+            || protocol.sink.is_cancelling()
             || (closing && state.closing.wants_ack);
         let latest = Some(protocol.credits().sent());
         if state.on_shm && could_help && sending.prodded_at != latest {
