@@ -4,7 +4,7 @@ use crate::wire::{Body, Header, MSeq};
 use crate::{CreditView, Offer, Receiver, Role, Violation};
 
 /// Payload needs this many credits, because two are reserved.
-pub(crate) const PAYLOAD_CREDITS: u32 = 3;
+pub const PAYLOAD_CREDITS: u32 = 3;
 
 /// The count of messages, and of the right to send them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

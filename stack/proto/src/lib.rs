@@ -34,7 +34,7 @@ pub mod wire;
 
 pub use connection::{Connection, Event, Receipt, Receiver};
 pub use credit_policy::{CreditPolicy, CreditView, KernelRule, StandardRule};
-pub use credits::Credits;
+pub use credits::{Credits, PAYLOAD_CREDITS};
 pub use handshake::{MAX_BUFFER_SIZE, MIN_BUFFER_COUNT, MIN_BUFFER_SIZE, Offer, Role};
 pub use sink::Sink;
 pub use source::Source;

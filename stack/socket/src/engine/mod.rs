@@ -201,7 +201,9 @@ impl Engine {
         let unsent =
             !self.staged.is_empty() | state.protocol.owes_control() | state.control_refused;
         let transferring = !self.outgoing.is_empty() && self.has_unfinished_outgoing();
-        (state.failure.is_none() && (unsent || transferring)) || state.closing.is_leaving()
+        (state.failure.is_none() && (unsent || transferring))
+            || self.saves_credit()
+            || state.closing.is_leaving()
     }
 
     #[inline(always)]

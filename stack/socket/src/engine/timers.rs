@@ -13,6 +13,9 @@ const HURRIED_CANCEL: Duration = Duration::from_secs(2);
 const BEYOND_BUFFERING: usize = 1 << 20;
 const BULK_PATIENCE: Duration = Duration::from_millis(250);
 
+/// How long a credit update waits for a stalled writer to come back.
+const SAVE_CREDIT_FOR: Duration = Duration::from_millis(5);
+
 /// How long a closed connection waits for a peer that takes nothing.
 const LINGER: Duration = Duration::from_secs(60);
 
@@ -37,6 +40,7 @@ impl Stillness {
 pub(super) struct Timers {
     reader: Stillness,
     cancel: Stillness,
+    saved_credit: Stillness,
     linger: Stillness,
     keepalive: Stillness,
     trim: Stillness,
@@ -57,9 +61,27 @@ impl Engine {
         waits.into_iter().flatten().min()
     }
 
-    /// The timers that a blocked writer depends on.
+    /// The timers that a blocked call depends on.
     #[inline]
     pub(crate) fn tick_transfers(&mut self, now: Duration) -> Option<Duration> {
+        self.tick_outgoing(now).into_iter().chain(self.tick_saved_credit(now)).min()
+    }
+
+    fn tick_saved_credit(&mut self, now: Duration) -> Option<Duration> {
+        if !self.saves_credit() {
+            return None;
+        }
+        let sent = self.state.stats.messages_sent.total();
+        let left = self.state.timers.saved_credit.left(sent, now, SAVE_CREDIT_FOR);
+        if left.is_zero() {
+            self.note_unstalled();
+            self.transmit();
+        }
+        Some(left)
+    }
+
+    #[inline]
+    fn tick_outgoing(&mut self, now: Duration) -> Option<Duration> {
         if self.outgoing.is_empty() || self.state.failure.is_some() {
             (self.state.timers.reader, self.state.timers.cancel) = Default::default();
             return None;

@@ -70,6 +70,23 @@ impl Engine {
         }
     }
 
+    /// Whether an update would spend the credit that a stalled caller has been waiting for. That
+    /// caller's payload will carry the update; if it does not come, a timer ends the wait.
+    #[inline(always)]
+    pub(super) fn saves_credit(&self) -> bool {
+        self.state.sending.is_stalled() && self.has_one_credit_for_caller()
+    }
+
+    #[cold]
+    fn has_one_credit_for_caller(&self) -> bool {
+        self.state.protocol.credits().own() == sdp_proto::PAYLOAD_CREDITS
+            && !self.state.sending.shut
+            && self.state.failure.is_none()
+            && self.staged.is_empty()
+            && self.unsent_loan_len() == 0
+            && self.update_due(true)
+    }
+
     /// Sends whatever is due, and hands it all to the adapter.
     #[inline(always)]
     pub(super) fn transmit(&mut self) {
@@ -104,10 +121,13 @@ impl Engine {
                 self.state.protocol.source.finish();
             }
             self.send_owed_controls();
-            let data_waiting = !all_sent || self.state.sending.is_stalled();
+            let sending = &self.state.sending;
+            let data_waiting = !all_sent || (sending.is_stalled() && !sending.shut);
             let owed =
                 self.state.owes_update && self.state.protocol.has_control_credit(self.receiver());
-            if self.state.failure.is_none() && (owed || self.update_due(data_waiting)) {
+            if self.state.failure.is_none()
+                && (owed || (self.update_due(data_waiting) && !self.saves_credit()))
+            {
                 self.send_control(Body::Data);
             }
         }
