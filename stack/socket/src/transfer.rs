@@ -13,11 +13,18 @@ const JOINED_LEN: usize = 2048;
 /// Takes lent memory away from the adapter if a panic unwinds through the call that lent it.
 struct Loan<'a>(&'a Connection);
 
+impl Loan<'_> {
+    /// `thread::panicking` would not do: it also holds in a destructor that is merely writing.
+    fn during<T>(self, call: impl FnOnce() -> T) -> T {
+        let outcome = call();
+        std::mem::forget(self);
+        outcome
+    }
+}
+
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            let _ = self.0.call(Engine::revoke_loans);
-        }
+        let _ = self.0.call(Engine::revoke_loans);
     }
 }
 
@@ -62,7 +69,7 @@ impl Connection {
             match copied {
                 Copied::Done(len) => return Ok(len),
                 Copied::NeedsLoan(_) => {
-                    if let len @ 1.. = self.read_by_loan(into)? {
+                    if let len @ 1.. = Loan(self).during(|| self.read_by_loan(into))? {
                         return Ok(len);
                     }
                 }
@@ -73,14 +80,14 @@ impl Connection {
     /// An RDMA Read ends within the transport's retry time, so nothing needs to interrupt this.
     #[inline(never)]
     fn read_by_loan(&self, into: &mut [u8]) -> io::Result<usize> {
-        let (_loan, mut memory) = (Loan(self), Some(NonNull::from(into)));
+        let mut memory = Some(NonNull::from(into));
         self.block(Wait::Loan, |engine, _| {
             if let Some(memory) = memory.take() {
                 if !engine.wants_sink() {
                     return Ok(0);
                 }
                 // SAFETY: `into` stays borrowed until `take_sink` has succeeded: nothing else ends
-                // this wait but a panic, and then `_loan` revokes it.
+                // this wait but a panic, and then the `Loan` revokes it.
                 unsafe { engine.lend_sink(memory) };
             }
             engine.take_sink()
@@ -127,7 +134,7 @@ impl Connection {
         );
         match copied {
             Ok(Copied::Done(len)) => Ok(len),
-            Ok(Copied::NeedsLoan(path)) => self.write_by_loan(bytes, path),
+            Ok(Copied::NeedsLoan(path)) => Loan(self).during(|| self.write_by_loan(bytes, path)),
             Err(error) => {
                 lifecycle::yield_to_exit();
                 if written > 0 { Ok(written) } else { Err(error) }
@@ -137,12 +144,11 @@ impl Connection {
 
     #[inline(never)]
     fn write_by_loan(&self, bytes: &[u8], path: Path) -> io::Result<usize> {
-        let _loan = Loan(self);
         let mut is_lent = false;
         let outcome = self.block(Wait::Write, |engine, _| {
             if !is_lent {
                 // SAFETY: `bytes` stays borrowed until `take_source` has given its answer, here or
-                // below; a panic makes `_loan` revoke it.
+                // below; a panic makes the `Loan` revoke it.
                 unsafe { engine.lend_source(NonNull::from(bytes), path) }?;
             }
             let outcome = engine.take_source();

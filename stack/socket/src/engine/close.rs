@@ -152,7 +152,12 @@ impl Engine {
     /// Resets the connection, and forgets all memory that callers have lent.
     pub(crate) fn revoke_loans(&mut self) {
         self.fail(Failure::Aborted);
-        self.incoming.retain(|held| !held.is_lent());
+        self.outgoing.retain(|transfer| !transfer.is_lent());
+        if self.incoming.iter().any(|held| held.is_lent()) {
+            // What it held is lost, so nothing behind it may be read.
+            self.incoming.clear();
+            self.forget_unread();
+        }
     }
 
     pub(super) fn leave_when_done(&mut self) {

@@ -173,7 +173,8 @@ impl Engine {
             lent.is_lent()
                 && (lent.is_done() || (lent.is_idle() && (stopped || lent.busy <= completed)))
         };
-        if !self.incoming.front_mut().is_some_and(is_free) {
+        // It is gone if a panic in another thread has revoked it.
+        if !self.incoming.front_mut().map_or(stopped, is_free) {
             return Err(would_block());
         }
         self.state.changed = true;

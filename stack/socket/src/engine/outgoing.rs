@@ -52,6 +52,10 @@ pub(super) struct Outgoing {
 unsafe impl Send for Outgoing {}
 
 impl Outgoing {
+    pub fn is_lent(&self) -> bool {
+        self.buffer.is_none()
+    }
+
     pub fn is_posted_and_done(&self) -> bool {
         self.done && self.buffer.is_some()
     }
@@ -147,8 +151,11 @@ impl Engine {
     /// Once the engine has finished with lent memory: how much of it is in the stream.
     pub fn take_source(&mut self) -> io::Result<usize> {
         self.progress();
-        let index =
-            self.outgoing.iter().position(|transfer| transfer.buffer.is_none() && transfer.done);
+        if !self.has_lent_source() {
+            // A panic in another thread has revoked it.
+            self.check_writable(true)?;
+        }
+        let index = self.outgoing.iter().position(|transfer| transfer.is_lent() && transfer.done);
         let lent = index.and_then(|index| self.outgoing.remove(index)).ok_or_else(would_block)?;
         (self.state.zero_copy.withdrawing, self.state.changed) = (false, true);
         if lent.sent == 0 {

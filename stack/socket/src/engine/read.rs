@@ -186,12 +186,21 @@ impl Engine {
         self.state.unread.len > 0
     }
 
-    #[cold]
-    fn lose_unread(&mut self, fault: Fault) {
+    pub(super) fn forget_unread(&mut self) {
+        self.stash.clear();
+        self.forget_messages();
+    }
+
+    fn forget_messages(&mut self) {
         self.state.unread = Unread::default();
         self.state.urgent = Default::default();
         // Even a stream that the peer has ended is now cut short.
         self.state.closing.cut_short = true;
+    }
+
+    #[cold]
+    fn lose_unread(&mut self, fault: Fault) {
+        self.forget_messages();
         self.state.failure = None;
         self.fail(Failure::Fabric(fault));
     }
