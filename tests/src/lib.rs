@@ -3,11 +3,12 @@
 //! The socket tests run on `shm` over loopback. With `SDP_TRANSPORT=verbs`, and an address of an
 //! RDMA port in `SDP_TEST_ADDRESS`, the same tests run on that device.
 
-use std::io::Read;
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::thread::JoinHandleExt;
 use std::time::{Duration, Instant};
 
-use sockets_direct::{Builder, SdpListener, SdpStream};
+use sockets_direct::{Builder, Path, SdpListener, SdpStream, Transport};
 
 /// Long enough for anything that should happen at once, on a loaded machine or an emulated guest.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -80,3 +81,91 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
+
+/// Long enough for another thread to reach the call in which it blocks. A test passes without it;
+/// it only tests more with it.
+pub fn pause() {
+    std::thread::sleep(Duration::from_millis(50));
+}
+
+/// Runs `work` on another thread.
+pub fn start<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Task<T> {
+    Task(std::thread::spawn(work))
+}
+
+/// A thread whose hang fails the test.
+pub struct Task<T>(std::thread::JoinHandle<T>);
+
+impl<T> Task<T> {
+    /// Its result, within [`PATIENCE`].
+    #[track_caller]
+    pub fn finish(self) -> T {
+        eventually(|| self.is_finished());
+        self.0.join().unwrap()
+    }
+
+    /// Whether it has a result.
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished()
+    }
+
+    /// Interrupts the call that it is in, with a handler that does nothing.
+    pub fn interrupt(&self, restart: bool) {
+        extern "C" fn ignore(_: i32) {}
+        let signal = if restart { libc::SIGUSR2 } else { libc::SIGUSR1 };
+        // SAFETY: the handler does nothing, and the thread has not been joined.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = ignore as *const () as usize;
+            action.sa_flags = if restart { libc::SA_RESTART } else { 0 };
+            libc::sigaction(signal, &action, std::ptr::null_mut());
+            libc::pthread_kill(self.0.as_pthread_t(), signal);
+        }
+    }
+}
+
+/// The kind of the error that `outcome` must be.
+#[track_caller]
+pub fn kind<T>(outcome: io::Result<T>) -> ErrorKind {
+    outcome.map(drop).expect_err("the call should have failed").kind()
+}
+
+/// Checks for an error of this kind whose text has `cause` in it.
+#[track_caller]
+pub fn expect_error<T>(outcome: io::Result<T>, kind: ErrorKind, cause: &str) {
+    let error = outcome.map(drop).expect_err("the call should have failed");
+    assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?}: {error}");
+}
+
+/// Writes the pattern until `to` gives `WouldBlock`, and returns the count.
+pub fn fill(mut to: impl Write, piece: usize) -> usize {
+    let mut written = 0;
+    loop {
+        match to.write(&pattern(written, piece)) {
+            Ok(len) => written += len,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return written,
+            Err(error) => panic!("{error}"),
+        }
+        assert!(written < 1 << 30, "nothing holds the writer back");
+    }
+}
+
+/// Sends `len` bytes in writes of `piece`, and checks them in reads of `read_len`.
+pub fn transfer(from: &SdpStream, to: &SdpStream, len: usize, piece: usize, read_len: usize) {
+    let (mut from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+    let reading = start(move || expect_pattern(to, 0, len, read_len));
+    let writing = start(move || {
+        pattern(0, len).chunks(piece).for_each(|piece| from.write_all(piece).unwrap());
+    });
+    reading.finish();
+    writing.finish();
+}
+
+/// Settings for a test of what only `shm` does.
+pub fn shm() -> Builder {
+    Builder::new().transport(Transport::Shm)
+}
+
+/// Every value of the `path` setting.
+pub const PATHS: [Path; 5] =
+    [Path::Auto, Path::BCopy, Path::BZCopy, Path::ReadZCopy, Path::WriteZCopy];

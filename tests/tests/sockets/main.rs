@@ -1,3 +1,21 @@
 //! The socket API, on the fabric that the environment chooses.
 
+mod addresses;
+mod closing;
 mod paths;
+mod settings;
+mod stack_buffers;
+
+// The same tests run on both, with two type names changed.
+#[path = "."]
+mod on_sdp {
+    use sockets_direct::{SdpListener as Listener, SdpStream as Stream};
+    mod like_std;
+}
+
+#[path = "."]
+#[allow(clippy::duplicate_mod)]
+mod on_tcp {
+    use std::net::{TcpListener as Listener, TcpStream as Stream};
+    mod like_std;
+}
