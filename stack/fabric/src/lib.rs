@@ -5,6 +5,7 @@
 //! arm-and-sleep, disconnect.
 
 pub mod capture;
+pub mod descriptors;
 mod fault;
 mod handshake;
 mod link;

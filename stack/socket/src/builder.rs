@@ -48,6 +48,7 @@ pub struct Builder {
     pub(crate) source: Option<IpAddr>,
     pub(crate) recv_poll: Option<RecvPoll>,
     pub(crate) backlog: Option<u32>,
+    pub(crate) only_v6: Option<bool>,
     pub(crate) groups: Vec<Arc<Group>>,
     /// Opened when a listener or a stream is made.
     pub(crate) recorder: Option<Recorder>,
@@ -89,6 +90,8 @@ impl Builder {
         recv_poll: RecvPoll;
         /// Connections that may wait for `accept`; later ones wait to connect. The default is 128.
         backlog: u32;
+        /// As IPV6_V6ONLY: a listener on `[::]` leaves IPv4 connectors to another one.
+        only_v6: bool;
         /// A fixed number of receive buffers, at least 3. `SDP_BUFFER_COUNT`.
         buffer_count: u32;
         /// A fixed size of receive buffers, header included: 64 bytes to 1 MiB. `SDP_BUFFER_SIZE`.

@@ -1,7 +1,7 @@
 //! The listener. The background thread makes its connections, so that they need no `accept`.
 
 use std::collections::VecDeque;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
@@ -79,33 +79,42 @@ struct Queue {
     ttl: u8,
 }
 
-fn bind_ports(
-    address: SocketAddr,
-    transport: Transport,
-) -> io::Result<Vec<(Kind, Box<dyn Listener>)>> {
-    if transport == Transport::Verbs {
-        return Ok(vec![(Kind::Verbs, verbs::listen(address, FABRIC_BACKLOG)?)]);
-    }
+type Ports = Vec<(Kind, Box<dyn Listener>)>;
+
+fn bind_ports(address: SocketAddr, settings: &Builder) -> io::Result<Ports> {
+    // A port that one fabric has picked may be taken on another.
     let mut tries_left = if address.port() == 0 { 32 } else { 0 };
     loop {
-        let mut ports = vec![(Kind::Shm, shm::listen(address, FABRIC_BACKLOG)?)];
-        if transport == Transport::Auto && !address.ip().to_canonical().is_loopback() {
-            let mut same_port = address;
-            same_port.set_port(ports[0].1.local_addr().port());
-            match verbs::listen(same_port, FABRIC_BACKLOG) {
-                Ok(port) => ports.push((Kind::Verbs, port)),
-                Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
-                    tracing::debug!(%address, %error, "listening on shm only");
-                }
-                Err(error) if tries_left == 0 => return Err(error),
-                Err(_) => {
-                    tries_left -= 1;
-                    continue;
-                }
+        match bind_ports_once(address, settings) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries_left > 0 => {
+                tries_left -= 1;
             }
+            outcome => return outcome,
         }
-        return Ok(ports);
     }
+}
+
+fn bind_ports_once(mut address: SocketAddr, settings: &Builder) -> io::Result<Ports> {
+    let (transport, only_v6) =
+        (settings.transport.unwrap_or_default(), settings.only_v6 == Some(true));
+    let listen_on_verbs = if only_v6 { verbs::listen_only_v6 } else { verbs::listen };
+    if transport == Transport::Verbs {
+        return Ok(vec![(Kind::Verbs, listen_on_verbs(address, FABRIC_BACKLOG)?)]);
+    }
+    let mut ports = vec![(Kind::Shm, shm::listen(address, FABRIC_BACKLOG)?)];
+    address.set_port(ports[0].1.local_addr().port());
+    if address.ip() == Ipv6Addr::UNSPECIFIED && !only_v6 {
+        let any_v4 = (Ipv4Addr::UNSPECIFIED.to_ipv6_mapped(), address.port());
+        ports.push((Kind::Shm, shm::listen(any_v4.into(), FABRIC_BACKLOG)?));
+    }
+    if transport == Transport::Auto && !address.ip().to_canonical().is_loopback() {
+        match listen_on_verbs(address, FABRIC_BACKLOG) {
+            Ok(port) => ports.push((Kind::Verbs, port)),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
+            Err(error) => tracing::debug!(%address, %error, "listening on shm only"),
+        }
+    }
+    Ok(ports)
 }
 
 impl Acceptor {
@@ -192,7 +201,7 @@ impl Tended for Acceptor {
 impl SdpListener {
     pub(crate) fn open(address: SocketAddr, settings: Arc<Builder>) -> io::Result<Self> {
         let background = lifecycle::background()?;
-        let ports = bind_ports(address, settings.transport.unwrap_or_default())?;
+        let ports = bind_ports(address, &settings)?;
         let (address, id) = (ports[0].1.local_addr(), background.new_id());
         let queue = Mutex::new(Queue {
             ports,

@@ -21,6 +21,9 @@ bitflags::bitflags! {
     }
 }
 
+/// Wanted by wakers that wait for more to arrive. Callers never see it.
+pub(crate) const ARRIVAL: Readiness = Readiness::from_bits_retain(128);
+
 /// Each is woken once, when something that it wants is ready.
 #[derive(Default)]
 pub(crate) struct Wakers(Vec<(Readiness, Waker)>);

@@ -26,10 +26,10 @@ const MAX_DOUBLINGS: u32 = 3;
 const MAX_REPLY_DELAY: u32 = 1500;
 const REPLY_DELAY_STEP: u32 = 4;
 
-/// Decides from how recent spins ended. A peer on the same core never answers during a spin, so
-/// that case needs no test of its own.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Spinner {
+/// Decides how long to spin, from how recent spins ended. A peer on the same core never answers
+/// during a spin, so that case needs no test of its own.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spinner {
     misses: u32,
     sleeps_left: u32,
     /// How often the head start has been doubled.
@@ -56,7 +56,7 @@ impl Spinner {
 
     /// Whether the next budget covers a short spin.
     #[inline(always)]
-    pub fn would_spin(&self, setting: RecvPoll) -> bool {
+    pub(crate) fn would_spin(&self, setting: RecvPoll) -> bool {
         match setting {
             RecvPoll::Adaptive => self.sleeps_left == 0,
             RecvPoll::Off => false,
@@ -65,7 +65,7 @@ impl Spinner {
         }
     }
 
-    /// One lucky hit does not undo many misses.
+    /// A spin has found something. One lucky hit does not undo many misses.
     #[inline(always)]
     pub fn hit(&mut self) {
         self.misses = self.misses.saturating_sub(1);
@@ -90,15 +90,16 @@ impl Spinner {
         self.reply_delay -= self.reply_delay.div_ceil(8);
     }
 
-    pub fn head_start(&self) -> Duration {
+    pub(crate) fn head_start(&self) -> Duration {
         HEAD_START * (1 << self.doublings)
     }
 
     #[inline(always)]
-    pub fn adjust_head_start(&mut self, was_used: bool) {
+    pub(crate) fn adjust_head_start(&mut self, was_used: bool) {
         self.doublings = if was_used { (self.doublings + 1).min(MAX_DOUBLINGS) } else { 0 };
     }
 
+    /// A spin has run out.
     pub fn miss(&mut self) {
         self.misses = (self.misses + 1).min(FORGIVEN_MISSES + MAX_BACKOFF);
         self.sleeps_left = (1 << self.misses.saturating_sub(FORGIVEN_MISSES)) - 1;

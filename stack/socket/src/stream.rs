@@ -356,6 +356,16 @@ impl SdpStream {
         self.connection.arm(interest, waker)
     }
 
+    /// A count that grows whenever more arrives, read or not. Edge-triggered pollers compare it.
+    pub fn arrivals(&self) -> u64 {
+        self.connection.arrivals(None)
+    }
+
+    /// As [`arrivals`](Self::arrivals), and `waker` is woken once when the count grows.
+    pub fn arm_for_arrival(&self, waker: &Waker) -> u64 {
+        self.connection.arrivals(Some(waker))
+    }
+
     /// Forgets a waker that was given to [`arm`](Self::arm).
     pub fn disarm(&self, waker: &Waker) {
         self.connection.disarm(waker);

@@ -19,3 +19,4 @@ mod on_tcp {
     use std::net::{TcpListener as Listener, TcpStream as Stream};
     mod like_std;
 }
+mod versions;

@@ -1,7 +1,7 @@
 //! IP addresses and ports, as abstract Unix socket names.
 //!
-//! Abstract names have no permissions. So there is one name for each port, whatever the address,
-//! which lets nobody shadow a listener; and each end checks the other's claims.
+//! Abstract names have no permissions. So there is one name for each port and IP version, whatever
+//! the address, which lets nobody shadow a listener; and each end checks the other's claims.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -10,7 +10,8 @@ use std::os::fd::OwnedFd;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-const PREFIX: &str = "sdp/port/";
+use crate::descriptors::place;
+
 const EPHEMERAL: std::ops::RangeInclusive<u16> = 32768..=60999;
 
 /// Only root may use a port below this one.
@@ -50,33 +51,38 @@ pub fn as_seen_by(bound: IpAddr, ip: IpAddr) -> IpAddr {
 }
 
 pub fn serves(bound: IpAddr, destination: IpAddr) -> bool {
-    let destination = as_seen_by(bound, destination);
+    let (bound, destination) = (bound.to_canonical(), destination.to_canonical());
     bound == destination || (bound.is_unspecified() && bound.is_ipv4() == destination.is_ipv4())
 }
 
-pub fn name_of(port: u16) -> io::Result<SocketAddrUnix> {
-    Ok(SocketAddrUnix::new_abstract_name(format!("{PREFIX}{port}").as_bytes())?)
+fn prefix(ip: IpAddr) -> &'static str {
+    if ip.to_canonical().is_ipv4() { "sdp/port/" } else { "sdp/port6/" }
 }
 
-pub fn port_of(name: &SocketAddrUnix) -> Option<u16> {
-    let port = str::from_utf8(name.abstract_name()?).ok()?.strip_prefix(PREFIX)?.parse().ok()?;
-    (name_of(port).ok()? == *name).then_some(port)
+pub fn name_of(ip: IpAddr, port: u16) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(format!("{}{port}", prefix(ip)).as_bytes())?)
+}
+
+pub fn port_of(ip: IpAddr, name: &SocketAddrUnix) -> Option<u16> {
+    let port =
+        str::from_utf8(name.abstract_name()?).ok()?.strip_prefix(prefix(ip))?.parse().ok()?;
+    (name_of(ip, port).ok()? == *name).then_some(port)
 }
 
 /// A new socket that holds `port`, or for port 0 any free one.
-pub fn bind(port: u16) -> io::Result<(OwnedFd, u16)> {
+pub fn bind(ip: IpAddr, port: u16) -> io::Result<(OwnedFd, u16)> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    let socket = place(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
     if port != 0 {
         if port < FIRST_UNPRIVILEGED && !rustix::process::geteuid().is_root() {
             return Err(Errno::ACCESS.into());
         }
-        net::bind(&socket, &name_of(port)?)?;
+        net::bind(&socket, &name_of(ip, port)?)?;
         return Ok((socket, port));
     }
     let random = std::iter::repeat_with(|| fastrand::u16(EPHEMERAL)).take(64);
     for port in random.chain(EPHEMERAL) {
-        match net::bind(&socket, &name_of(port)?) {
+        match net::bind(&socket, &name_of(ip, port)?) {
             Err(Errno::ADDRINUSE) => {}
             outcome => return Ok(outcome.map(|()| (socket, port))?),
         }

@@ -12,12 +12,14 @@ use super::address::{self, FIRST_UNPRIVILEGED};
 use super::greeting::Greeting;
 use super::layout::Side;
 use super::mapping::Mapping;
+use crate::descriptors::place;
 use crate::{Established, Handshake, Listener, QueueConfig, Step};
 
-/// Listens on an address of this host. A port has one listener, whatever its address.
+/// Listens on an address of this host. A port has one listener for each IP version, whatever its
+/// address. One on an IPv4-mapped address takes IPv4 connectors, and sees them as mapped.
 pub fn listen(address: SocketAddr, backlog: u32) -> io::Result<Box<dyn Listener>> {
     address::require_local(address.ip())?;
-    let (socket, port) = address::bind(address.port())?;
+    let (socket, port) = address::bind(address.ip(), address.port())?;
     net::listen(&socket, backlog.try_into().unwrap_or(i32::MAX))?;
     Ok(Box::new(ShmListener { socket, address: SocketAddr::new(address.ip(), port) }))
 }
@@ -37,7 +39,7 @@ pub fn connect(
         let reason = "the source and the destination are of different IP versions";
         return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
     }
-    let (socket, port) = address::bind(0)?;
+    let (socket, port) = address::bind(to.ip(), 0)?;
     let local = SocketAddr::new(source.unwrap_or(to.ip()), port);
     let stage = Stage::Dialling { private_data: private_data(local), config: config.clone() };
     Ok(Box::new(ShmHandshake { socket: Some(socket), local, peer: to, credentials: None, stage }))
@@ -64,9 +66,10 @@ impl Listener for ShmListener {
             accepted => accepted?,
         };
         let name = name.and_then(|name| SocketAddrUnix::try_from(name).ok());
-        let port = name.as_ref().and_then(address::port_of).unwrap_or(0);
+        let port =
+            name.as_ref().and_then(|name| address::port_of(self.address.ip(), name)).unwrap_or(0);
         let (local, peer) = (self.address, SocketAddr::new(self.address.ip(), port));
-        let (socket, stage) = (Some(socket), Stage::AwaitingRequest);
+        let (socket, stage) = (Some(place(socket)), Stage::AwaitingRequest);
         Ok(Some(Box::new(ShmHandshake { socket, local, peer, credentials: None, stage })))
     }
 }
@@ -136,7 +139,7 @@ impl ShmHandshake {
     }
 
     fn dial(&mut self, private_data: Vec<u8>, config: QueueConfig) -> io::Result<Step> {
-        match net::connect(self.socket(), &address::name_of(self.peer.port())?) {
+        match net::connect(self.socket(), &address::name_of(self.peer.ip(), self.peer.port())?) {
             Err(Errno::AGAIN) => {
                 self.stage = Stage::Dialling { private_data, config };
                 return Ok(Step::Backlogged);

@@ -69,7 +69,7 @@ impl Channel {
         let handle = unsafe { Handle::new(api, api.rdma_create_event_channel()) }
             .map_err(library::unusable)?;
         // SAFETY: the channel owns the descriptor, and is dropped after it.
-        let descriptor = unsafe { Descriptor::lent((*handle.raw()).fd) }?;
+        let descriptor = unsafe { Descriptor::lent(&mut (*handle.raw()).fd) }?;
         Ok(Arc::new(Self { descriptor, handle }))
     }
 
@@ -183,6 +183,17 @@ impl Id {
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
         // SAFETY: as above.
         socket_addr(unsafe { &(*self.raw()).route.addr.__bindgen_anon_2.dst_storage })
+    }
+
+    /// Leaves the port's IPv4 connectors to another listener.
+    pub fn set_only_v6(&self) -> io::Result<()> {
+        let mut on: c_int = 1;
+        let (level, name) = (RDMA_OPTION_ID as c_int, RDMA_OPTION_ID_AFONLY as c_int);
+        let (api, len) = (self.handle.api, size_of_val(&on));
+        // SAFETY: the identifier is live, and the option is an int.
+        cm_result(unsafe {
+            api.rdma_set_option(self.raw(), level, name, (&raw mut on).cast(), len)
+        })
     }
 
     pub fn listen(&self, address: SocketAddr, backlog: c_int) -> io::Result<()> {

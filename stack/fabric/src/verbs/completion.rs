@@ -75,7 +75,7 @@ impl Doorbell {
         // SAFETY: the context is never closed.
         let handle = unsafe { Handle::new(api, api.ibv_create_comp_channel(device.context)) }?;
         // SAFETY: the channel owns the descriptor, and is dropped after it.
-        let descriptor = unsafe { Descriptor::lent((*handle.raw()).fd) }?;
+        let descriptor = unsafe { Descriptor::lent(&mut (*handle.raw()).fd) }?;
         Ok(Arc::new(Self { descriptor, handle, device }))
     }
 

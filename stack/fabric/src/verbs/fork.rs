@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::descriptors::place;
+
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// One bit for each descriptor, up to Linux's default ceiling. Only the pages in use are resident.
@@ -64,7 +66,7 @@ pub(super) struct Descriptor {
 
 impl Descriptor {
     pub fn owned(fd: OwnedFd) -> Self {
-        let fd = fd.into_raw_fd();
+        let fd = place(fd).into_raw_fd();
         close_in_children(fd);
         Self { fd, owned: true, origin: Origin::here() }
     }
@@ -72,8 +74,11 @@ impl Descriptor {
     /// Takes note of a descriptor that rdma-core owns, and makes it non-blocking.
     ///
     /// # Safety
-    /// `fd` stays open until the result is dropped.
-    pub unsafe fn lent(fd: RawFd) -> std::io::Result<Self> {
+    /// `field` is the only record of the number, which stays open until the result is dropped.
+    pub unsafe fn lent(field: &mut RawFd) -> std::io::Result<Self> {
+        // SAFETY: it is open, and its owner gets the number that replaces it.
+        *field = place(unsafe { OwnedFd::from_raw_fd(*field) }).into_raw_fd();
+        let fd = *field;
         close_in_children(fd);
         let lent = Self { fd, owned: false, origin: Origin::here() };
         rustix::fs::fcntl_setfl(lent.get(), rustix::fs::OFlags::NONBLOCK)?;

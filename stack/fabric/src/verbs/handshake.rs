@@ -23,6 +23,15 @@ const LEAST_BACKLOG: u32 = 1024;
 
 /// Listens on the address of an RDMA port, or with a wildcard on all of them.
 pub fn listen(address: SocketAddr, backlog: u32) -> io::Result<Box<dyn Listener>> {
+    open_port(address, backlog, false)
+}
+
+/// As [`listen`], but the IPv6 wildcard takes no IPv4 connectors.
+pub fn listen_only_v6(address: SocketAddr, backlog: u32) -> io::Result<Box<dyn Listener>> {
+    open_port(address, backlog, true)
+}
+
+fn open_port(address: SocketAddr, backlog: u32, only_v6: bool) -> io::Result<Box<dyn Listener>> {
     let channel = Channel::new()?;
     let address = canonical(address);
     // The kernel would take a loopback address for the wildcard, and let other hosts in.
@@ -33,6 +42,9 @@ pub fn listen(address: SocketAddr, backlog: u32) -> io::Result<Box<dyn Listener>
     let mut attempts = if address.port() == 0 { PORT_ATTEMPTS } else { 1 };
     loop {
         let id = Id::new(channel.clone())?;
+        if only_v6 {
+            id.set_only_v6()?;
+        }
         attempts -= 1;
         match id.listen(address, backlog) {
             Ok(()) => {

@@ -24,6 +24,6 @@ mod watchdog;
 
 pub use fork::forget_after_fork;
 pub use group::CompletionGroup;
-pub use handshake::{connect, listen};
+pub use handshake::{connect, listen, listen_only_v6};
 pub use inventory::{DeviceInfo, PortInfo, devices};
 pub use pinned::{locked_memory, locked_memory_limit};

@@ -85,6 +85,7 @@ impl Connection {
             sleepers: 0,
             alarms: Vec::new(),
             wakers: Default::default(),
+            arrivals_seen: 0,
             mio: None,
             care: Default::default(),
         });

@@ -75,6 +75,8 @@ pub(crate) struct Inner {
     /// On `verbs`, a descriptor that wakes each sleeper.
     alarms: Vec<Arc<OwnedFd>>,
     wakers: Wakers,
+    /// The count of arrivals that those wakers know of.
+    arrivals_seen: u64,
     /// The interest of a `mio` registration, and the waker that stands for it.
     mio: Option<(Readiness, Waker)>,
     care: tending::Care,
@@ -179,8 +181,7 @@ impl Connection {
     fn wake_everyone(&self, inner: &mut Inner) {
         self.wake_threads(inner);
         if !inner.wakers.is_empty() {
-            let ready = inner.readiness();
-            inner.wakers.wake(ready);
+            inner.wake_wakers();
         }
     }
 

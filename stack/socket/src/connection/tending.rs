@@ -154,8 +154,7 @@ impl Connection {
     pub(super) fn wake_everyone_if_changed(&self, inner: &mut Inner) {
         self.spread_news(inner);
         if !inner.wakers.is_empty() {
-            let ready = inner.readiness();
-            inner.wakers.wake(ready);
+            inner.wake_wakers();
         }
     }
 

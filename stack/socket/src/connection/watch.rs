@@ -10,10 +10,21 @@ use std::task::Waker;
 use super::{Connection, Inner};
 use crate::Readiness;
 use crate::background::Watch;
+use crate::readiness::ARRIVAL;
 
 impl Inner {
     pub(super) fn doorbell(&mut self) -> Option<RawFd> {
         Some(self.open()?.link().doorbell()?.as_raw_fd())
+    }
+
+    fn arrivals(&mut self) -> u64 {
+        self.open().map_or(0, |engine| engine.arrivals())
+    }
+
+    pub(super) fn wake_wakers(&mut self) {
+        let (mut news, arrivals) = (self.readiness(), self.arrivals());
+        news.set(ARRIVAL, std::mem::replace(&mut self.arrivals_seen, arrivals) != arrivals);
+        self.wakers.wake(news);
     }
 }
 
@@ -39,6 +50,18 @@ impl Connection {
         ready
     }
 
+    pub fn arrivals(&self, waker: Option<&Waker>) -> u64 {
+        let Ok(mut inner) = self.lock() else { return 0 };
+        if let Some(waker) = waker {
+            inner.wake_wakers();
+            self.arm_waker(&mut inner, ARRIVAL, waker);
+        } else if let Some(engine) = inner.open() {
+            engine.progress();
+        }
+        self.finish_call(&mut inner);
+        inner.arrivals()
+    }
+
     pub(super) fn arm_waker(
         &self,
         inner: &mut Inner,
@@ -56,7 +79,7 @@ impl Connection {
 
     pub fn disarm(&self, waker: &Waker) {
         if let Ok(mut inner) = self.lock() {
-            inner.wakers.remove(Readiness::all(), waker);
+            inner.wakers.remove(Readiness::all() | ARRIVAL, waker);
         }
     }
 

@@ -194,6 +194,12 @@ impl Engine {
         (self.unread_len(), self.staged.len() + self.unsent_loan_len())
     }
 
+    /// Grows whenever there is more to read.
+    pub(crate) fn arrivals(&self) -> u64 {
+        let stats = &self.state.stats;
+        stats.received.total() + stats.messages_received.of(Mid::SRC_AVAIL)
+    }
+
     /// Whether something must still be sent or finished, even if no call comes.
     #[inline]
     pub fn owes(&self) -> bool {
