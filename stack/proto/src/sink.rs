@@ -81,6 +81,11 @@ impl Sink {
         !self.ended && self.held.is_empty() && self.open.is_empty()
     }
 
+    /// Ends the stream as a DisConn would, for a fabric that has another way to say so.
+    pub fn end(&mut self) {
+        self.ended |= self.held.is_empty();
+    }
+
     /// SinkAvails that the source has not finished with.
     pub fn open_adverts(&self) -> usize {
         self.open.len()

@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
@@ -20,6 +20,10 @@ const FIRST_ID: usize = 1;
 
 /// How long a doorbell that the application listens to may go unanswered.
 const PATIENCE: Duration = Duration::from_millis(5);
+
+// A child keeps both, because inherited sockets depend on them.
+static NEXT_ID: AtomicUsize = AtomicUsize::new(FIRST_ID);
+static EPOCH: OnceLock<Instant> = OnceLock::new();
 
 /// Why something is being tended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,7 +52,7 @@ pub(crate) enum Watch {
 }
 
 #[derive(Default)]
-struct Table {
+pub(crate) struct Table {
     entries: HashMap<usize, (Arc<dyn Tended>, Option<Instant>)>,
     timers: BTreeSet<(Instant, usize)>,
     /// When the thread will wake by itself, while it sleeps.
@@ -60,7 +64,10 @@ pub(crate) struct Background {
     patient: Registry,
     waker: mio::Waker,
     table: Mutex<Table>,
-    next_id: AtomicUsize,
+    /// Held while the thread is awake, so that a fork finds no work half done.
+    pub working: Mutex<()>,
+    /// It hears of other processes that share its connections.
+    pub knows_kin: AtomicBool,
     /// The application has answered a patient doorbell since the thread last looked.
     answered: AtomicBool,
     /// The thread looks at the patient set by the clock, so that each ring does not wake it too.
@@ -85,10 +92,11 @@ impl Background {
             prompt: prompt.registry().try_clone()?,
             patient: patient.registry().try_clone()?,
             table: Mutex::default(),
-            next_id: AtomicUsize::new(FIRST_ID),
+            working: Mutex::new(()),
+            knows_kin: AtomicBool::new(false),
             answered: AtomicBool::new(false),
             sampling: AtomicBool::new(false),
-            started: Instant::now(),
+            started: *EPOCH.get_or_init(Instant::now),
         }));
         let thread = thread::Builder::new().name("sdp-background".into());
         without_signals(|| thread.spawn(move || this.run(prompt, patient)))?;
@@ -96,7 +104,7 @@ impl Background {
     }
 
     pub fn new_id(&self) -> usize {
-        self.next_id.fetch_add(1, Relaxed)
+        NEXT_ID.fetch_add(1, Relaxed)
     }
 
     pub fn insert(&self, id: usize, entry: Arc<dyn Tended>) {
@@ -111,6 +119,10 @@ impl Background {
         }
         // The entry may be freed here, which takes system calls.
         drop(table);
+    }
+
+    pub fn hold_for_fork(&self) -> MutexGuard<'_, Table> {
+        lock(&self.table)
     }
 
     /// Every entry of one type.
@@ -209,6 +221,7 @@ impl Background {
             {
                 return tracing::error!(%error, "the background thread has lost its descriptors");
             }
+            let _working = lock(&self.working);
             lock(&self.table).asleep_until = None;
             self.dispatch(&events);
 

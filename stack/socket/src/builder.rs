@@ -49,6 +49,8 @@ pub struct Builder {
     pub(crate) recv_poll: Option<RecvPoll>,
     pub(crate) backlog: Option<u32>,
     pub(crate) only_v6: Option<bool>,
+    pub(crate) inheritable: Option<bool>,
+    pub(crate) rendezvous: Option<String>,
     pub(crate) groups: Vec<Arc<Group>>,
     /// Opened when a listener or a stream is made.
     pub(crate) recorder: Option<Recorder>,
@@ -92,6 +94,12 @@ impl Builder {
         backlog: u32;
         /// As IPV6_V6ONLY: a listener on `[::]` leaves IPv4 connectors to another one.
         only_v6: bool;
+        /// Whether listeners and open streams on `shm` survive `fork`, and work in both processes.
+        /// Such a stream then only copies, and it ends when the last process has let go.
+        inheritable: bool;
+        /// On `shm`, the abstract socket name under which the two ends meet, instead of a port. Any
+        /// user can take or dial any name.
+        rendezvous: String;
         /// A fixed number of receive buffers, at least 3. `SDP_BUFFER_COUNT`.
         buffer_count: u32;
         /// A fixed size of receive buffers, header included: 64 bytes to 1 MiB. `SDP_BUFFER_SIZE`.

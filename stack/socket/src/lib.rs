@@ -27,6 +27,7 @@ mod capture;
 mod connection;
 pub mod engine;
 mod environment;
+mod fork;
 mod group;
 mod info;
 mod lifecycle;

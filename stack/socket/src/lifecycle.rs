@@ -8,6 +8,7 @@ use std::{io, ptr, thread};
 
 use crate::background::Background;
 use crate::connection::Connection;
+use crate::fork;
 
 static BACKGROUND: AtomicPtr<Background> = AtomicPtr::new(ptr::null_mut());
 /// Not a mutex, which a child could inherit locked.
@@ -19,7 +20,7 @@ thread_local! {
     static IS_EXITING_THREAD: Cell<bool> = const { Cell::new(false) };
 }
 
-fn running() -> Option<&'static Background> {
+pub(crate) fn running() -> Option<&'static Background> {
     // SAFETY: it is null, or was made from a `&'static`.
     unsafe { BACKGROUND.load(Acquire).as_ref() }
 }
@@ -33,9 +34,9 @@ pub(crate) fn background() -> io::Result<&'static Background> {
         thread::yield_now();
     }
     if !HOOKED.swap(true, Relaxed) {
-        // SAFETY: both are functions of this crate that may run at those moments.
+        // SAFETY: all are functions of this crate that may run at those moments.
         unsafe {
-            libc::pthread_atfork(None, None, Some(forget_parent));
+            libc::pthread_atfork(Some(fork::prepare), Some(fork::in_parent), Some(forget_parent));
             libc::atexit(flush_at_exit);
         }
     }
@@ -55,14 +56,17 @@ pub(crate) fn is_current(background: &Background) -> bool {
 
 #[cold]
 pub(crate) fn inherited() -> io::Error {
-    io::Error::new(io::ErrorKind::Unsupported, "an SDP socket cannot be used in a forked child")
+    let reason =
+        "a forked child can use only inheritable SDP sockets, on shm, that were open at the fork";
+    io::Error::new(io::ErrorKind::Unsupported, reason)
 }
 
-/// The thread is gone, and the parent's sockets stay the parent's.
+/// The thread is gone, and sockets that are not shared stay the parent's.
 extern "C" fn forget_parent() {
     BACKGROUND.store(ptr::null_mut(), Relaxed);
     STARTING.store(false, Relaxed);
     sdp_fabric::verbs::forget_after_fork();
+    fork::in_child();
 }
 
 /// Does what the kernel does for TCP: ends every stream, and delivers what was written.

@@ -1,17 +1,21 @@
 //! The listener. The background thread makes its connections, so that they need no `accept`.
 
+mod inherit;
+
 use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::Duration;
 use std::{fmt, io, mem};
 
+use sdp_fabric::shm::Lobby;
 use sdp_fabric::{Kind, Listener, shm, verbs};
 
-use crate::background::{Background, Cause, Tended, Watch, lock};
+use crate::background::{Cause, Tended, Watch, lock};
 use crate::connection::Connection;
 use crate::engine::would_block;
+use crate::fork::Home;
 use crate::mio_source::Registration;
 use crate::readiness::Wakers;
 use crate::stream::checked_ttl;
@@ -59,15 +63,20 @@ impl Drop for Owner {
 pub(crate) struct Acceptor {
     pub settings: Arc<Builder>,
     address: SocketAddr,
-    background: &'static Background,
-    id: usize,
+    background: Home,
+    pub id: usize,
+    this: Weak<Self>,
     queue: Mutex<Queue>,
     arrived: Condvar,
 }
 
-struct Queue {
+pub(crate) struct Queue {
     /// Empty once the listener has been closed.
     ports: Vec<(Kind, Box<dyn Listener>)>,
+    /// Where an inheritable listener's `shm` connections wait, instead of in `ready`.
+    lobby: Option<Arc<Lobby>>,
+    /// The lobby has not been seen empty since it last had news.
+    lobby_rang: bool,
     handshakes: VecDeque<Arc<Connection>>,
     ready: VecDeque<SdpStream>,
     /// The backlog was full, so connectors may be waiting in the fabric.
@@ -81,11 +90,15 @@ struct Queue {
 
 type Ports = Vec<(Kind, Box<dyn Listener>)>;
 
-fn bind_ports(address: SocketAddr, settings: &Builder) -> io::Result<Ports> {
+fn bind_ports(
+    address: SocketAddr,
+    settings: &Builder,
+    lobby: &Option<Arc<Lobby>>,
+) -> io::Result<Ports> {
     // A port that one fabric has picked may be taken on another.
     let mut tries_left = if address.port() == 0 { 32 } else { 0 };
     loop {
-        match bind_ports_once(address, settings) {
+        match bind_ports_once(address, settings, lobby) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries_left > 0 => {
                 tries_left -= 1;
             }
@@ -94,18 +107,25 @@ fn bind_ports(address: SocketAddr, settings: &Builder) -> io::Result<Ports> {
     }
 }
 
-fn bind_ports_once(mut address: SocketAddr, settings: &Builder) -> io::Result<Ports> {
+fn bind_ports_once(
+    mut address: SocketAddr,
+    settings: &Builder,
+    lobby: &Option<Arc<Lobby>>,
+) -> io::Result<Ports> {
     let (transport, only_v6) =
         (settings.transport.unwrap_or_default(), settings.only_v6 == Some(true));
     let listen_on_verbs = if only_v6 { verbs::listen_only_v6 } else { verbs::listen };
     if transport == Transport::Verbs {
         return Ok(vec![(Kind::Verbs, listen_on_verbs(address, FABRIC_BACKLOG)?)]);
     }
-    let mut ports = vec![(Kind::Shm, shm::listen(address, FABRIC_BACKLOG)?)];
+    if let Some(name) = &settings.rendezvous {
+        return Ok(vec![(Kind::Shm, shm::listen_named(name, address, FABRIC_BACKLOG)?)]);
+    }
+    let mut ports = vec![(Kind::Shm, shm::listen_into(address, FABRIC_BACKLOG, lobby.clone())?)];
     address.set_port(ports[0].1.local_addr().port());
     if address.ip() == Ipv6Addr::UNSPECIFIED && !only_v6 {
         let any_v4 = (Ipv4Addr::UNSPECIFIED.to_ipv6_mapped(), address.port());
-        ports.push((Kind::Shm, shm::listen(any_v4.into(), FABRIC_BACKLOG)?));
+        ports.push((Kind::Shm, shm::listen_into(any_v4.into(), FABRIC_BACKLOG, lobby.clone())?));
     }
     if transport == Transport::Auto && !address.ip().to_canonical().is_loopback() {
         match listen_on_verbs(address, FABRIC_BACKLOG) {
@@ -119,15 +139,17 @@ fn bind_ports_once(mut address: SocketAddr, settings: &Builder) -> io::Result<Po
 
 impl Acceptor {
     fn lock(&self) -> io::Result<MutexGuard<'_, Queue>> {
-        if lifecycle::is_current(self.background) {
-            Ok(lock(&self.queue))
-        } else {
-            Err(lifecycle::inherited())
-        }
+        if lifecycle::is_current(&self.background) { Ok(lock(&self.queue)) } else { self.take_up() }
     }
 
     fn close(&self) {
+        if self.close_if_dormant() {
+            return;
+        }
         let Ok(mut queue) = self.lock() else { return };
+        if let Some(lobby) = queue.lobby.take() {
+            self.background.unwatch(lobby.fd(), Watch::Lifeline);
+        }
         for (_, port) in queue.ports.drain(..) {
             self.background.unwatch(port.fd(), Watch::Doorbell);
         }
@@ -164,6 +186,11 @@ impl Acceptor {
         let mut queue = lock(&self.queue);
         queue.paused =
             queue.ready.len() >= self.settings.backlog.unwrap_or(DEFAULT_BACKLOG).max(1) as usize;
+        if queue.lobby.as_ref().is_some_and(|lobby| !lobby.has_room()) {
+            // Whichever process makes room, this one would not hear of it.
+            self.background.visit_in(self.id, RETRY);
+            queue.paused = true;
+        }
         if queue.paused || queue.ports.is_empty() {
             return None;
         }
@@ -178,7 +205,7 @@ impl Acceptor {
                     None
                 }
             })?;
-        let connection = Connection::incoming(self.background, handshake, kind, self);
+        let connection = Connection::incoming(self.background.get(), handshake, kind, self);
         queue.handshakes.push_back(connection.clone());
         let is_crowded = queue.handshakes.len() > MAX_HANDSHAKES;
         Some((connection, if is_crowded { queue.handshakes.pop_front() } else { None }))
@@ -186,7 +213,10 @@ impl Acceptor {
 }
 
 impl Tended for Acceptor {
-    fn tend(self: Arc<Self>, _: Cause) {
+    fn tend(self: Arc<Self>, cause: Cause) {
+        if cause == Cause::Lifeline {
+            self.note_lobby();
+        }
         for _ in 0..BATCH {
             let Some((connection, oldest)) = self.take_connector() else { return };
             if let Some(oldest) = oldest {
@@ -201,10 +231,13 @@ impl Tended for Acceptor {
 impl SdpListener {
     pub(crate) fn open(address: SocketAddr, settings: Arc<Builder>) -> io::Result<Self> {
         let background = lifecycle::background()?;
-        let ports = bind_ports(address, &settings)?;
+        let lobby = (settings.inheritable == Some(true)).then(Lobby::new).transpose()?;
+        let ports = bind_ports(address, &settings, &lobby)?;
         let (address, id) = (ports[0].1.local_addr(), background.new_id());
         let queue = Mutex::new(Queue {
             ports,
+            lobby,
+            lobby_rang: false,
             handshakes: VecDeque::new(),
             ready: VecDeque::new(),
             paused: false,
@@ -213,19 +246,17 @@ impl SdpListener {
             nonblocking: false,
             ttl: 64,
         });
-        let owner = Owner(Arc::new(Acceptor {
+        let owner = Owner(Arc::new_cyclic(|this| Acceptor {
+            this: this.clone(),
             settings,
             address,
-            background,
+            background: Home::new(background),
             id,
             queue,
             arrived: Condvar::new(),
         }));
         background.insert(id, owner.0.clone());
-        let watch = |(_, port): &(Kind, Box<dyn Listener>)| {
-            background.watch(id, port.fd(), Watch::Doorbell)
-        };
-        owner.0.lock()?.ports.iter().try_for_each(watch)?;
+        owner.0.watch(&*owner.0.lock()?)?;
         tracing::debug!(%address, "listening");
         Ok(Self { registration: None, owner: Arc::new(owner) })
     }
@@ -250,7 +281,7 @@ impl SdpListener {
         let acceptor = &self.owner.0;
         let mut queue = acceptor.lock()?;
         let stream = loop {
-            match queue.ready.pop_front() {
+            match acceptor.next_stream(&mut queue)? {
                 Some(stream) => break stream,
                 None if queue.ports.is_empty() => {
                     return Err(io::Error::from_raw_os_error(libc::EINVAL));
@@ -303,7 +334,7 @@ impl SdpListener {
 
     /// `READ` if `accept` would not wait.
     pub fn poll_ready(&self) -> Readiness {
-        self.owner.0.lock().map_or(Readiness::READ, |queue| queue.readiness())
+        self.owner.0.lock().map_or(Readiness::READ, |mut queue| queue.readiness())
     }
 
     /// As [`poll_ready`](Self::poll_ready). If it is not ready, `waker` is woken once when it is.
@@ -334,8 +365,9 @@ impl SdpListener {
 }
 
 impl Queue {
-    fn readiness(&self) -> Readiness {
-        if self.ready.is_empty() && !self.ports.is_empty() {
+    fn readiness(&mut self) -> Readiness {
+        self.lobby_rang = self.lobby_rang && self.lobby.as_deref().is_some_and(Lobby::is_occupied);
+        if self.ready.is_empty() && !self.lobby_rang && !self.ports.is_empty() {
             Readiness::empty()
         } else {
             Readiness::READ

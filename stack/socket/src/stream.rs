@@ -47,7 +47,11 @@ struct Owner(Arc<Connection>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
+        if self.0.is_dormant() {
+            return;
+        }
         let linger = self.0.lock().ok().and_then(|inner| inner.options.linger);
+        let linger = linger.filter(|_| !self.0.is_shared());
         if linger.is_some_and(|linger| !linger.is_zero()) && self.0.call(Engine::abandon).is_ok() {
             let _ = self.0.block(Wait::Close(linger), |engine, _| engine.poll_handed_over());
         }
@@ -339,6 +343,22 @@ impl SdpStream {
     /// the stream.
     pub fn take_received(&self) -> io::Result<(Buffer, usize)> {
         self.connection.block(Wait::Read, |engine, _| engine.take_received())
+    }
+}
+
+/// For protocols that must know how far a peer had come when it died. Only `shm` has tallies.
+impl SdpStream {
+    /// Leaves a number that the peer can read at any time. It takes no lock and wakes nobody.
+    #[inline]
+    pub fn set_tally(&self, tally: u64) {
+        if let Some(waiter) = self.connection.waiter.get() {
+            waiter.set_tally(tally);
+        }
+    }
+
+    /// The peer's latest tally, at first zero.
+    pub fn peer_tally(&self) -> Option<u64> {
+        self.connection.waiter.get().map(|waiter| waiter.peer_tally())
     }
 }
 

@@ -38,7 +38,7 @@ fn octets(ip: IpAddr) -> [u8; 16] {
 }
 
 impl Greeting {
-    pub fn send(&self, socket: &OwnedFd, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    pub fn send(&self, socket: &OwnedFd, files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let len = self.private_data.len();
         if len > LEN - PRIVATE_DATA {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "too much private data"));
@@ -47,19 +47,19 @@ impl Greeting {
         let mut bytes =
             [MAGIC, &[VERSION, len as u8][..], &source, &destination, &self.private_data].concat();
         bytes.resize(LEN, 0);
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        if file.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
         }
         net::sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)?;
         Ok(())
     }
 
     /// `None` if it has not come yet. A closed socket gives `ConnectionRefused`.
-    pub fn receive(socket: &OwnedFd) -> io::Result<Option<(Self, Option<OwnedFd>)>> {
+    pub fn receive(socket: &OwnedFd) -> io::Result<Option<(Self, [Option<OwnedFd>; 2])>> {
         let mut bytes = [0; LEN];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let into = &mut [IoSliceMut::new(&mut bytes)];
         let len = match net::recvmsg(socket, into, &mut control, RecvFlags::CMSG_CLOEXEC) {
@@ -67,11 +67,11 @@ impl Greeting {
             Err(Errno::CONNRESET) => 0,
             received => received?.bytes,
         };
-        let file = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        let files = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => Some([files.next(), files.next()]),
             _ => None,
         });
-        Ok(Some((Self::parse(&bytes, len)?, file)))
+        Ok(Some((Self::parse(&bytes, len)?, files.unwrap_or_default())))
     }
 
     fn parse(bytes: &[u8; LEN], len: usize) -> io::Result<Self> {

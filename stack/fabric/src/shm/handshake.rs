@@ -3,29 +3,64 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, SocketFlags, UCred};
 
-use super::ShmQueuePair;
 use super::address::{self, FIRST_UNPRIVILEGED};
 use super::greeting::Greeting;
 use super::layout::Side;
 use super::mapping::Mapping;
+use super::{Lobby, ShmQueuePair};
 use crate::descriptors::place;
 use crate::{Established, Handshake, Listener, QueueConfig, Step};
 
 /// Listens on an address of this host. A port has one listener for each IP version, whatever its
 /// address. One on an IPv4-mapped address takes IPv4 connectors, and sees them as mapped.
 pub fn listen(address: SocketAddr, backlog: u32) -> io::Result<Box<dyn Listener>> {
+    listen_into(address, backlog, None)
+}
+
+/// As [`listen`]. With a lobby, each handshake ends in an error once it has been accepted, and goes
+/// on in whichever process takes it from there.
+pub fn listen_into(
+    address: SocketAddr,
+    backlog: u32,
+    lobby: Option<Arc<Lobby>>,
+) -> io::Result<Box<dyn Listener>> {
     address::require_local(address.ip())?;
     let (socket, port) = address::bind(address.ip(), address.port())?;
     net::listen(&socket, backlog.try_into().unwrap_or(i32::MAX))?;
-    Ok(Box::new(ShmListener { socket, address: SocketAddr::new(address.ip(), port) }))
+    Ok(Box::new(ShmListener { socket, address: SocketAddr::new(address.ip(), port), lobby }))
+}
+
+/// Listens under an abstract socket name, and holds no port. `address` is only what both ends show.
+pub fn listen_named(
+    name: &str,
+    address: SocketAddr,
+    backlog: u32,
+) -> io::Result<Box<dyn Listener>> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(net::AddressFamily::UNIX, net::SocketType::STREAM, flags, None)?;
+    net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    net::listen(&socket, backlog.try_into().unwrap_or(i32::MAX))?;
+    Ok(Box::new(ShmListener { socket: place(socket), address, lobby: None }))
 }
 
 /// Starts a connection to a listener on this host. `private_data` is given the local address.
 pub fn connect(
+    source: Option<IpAddr>,
+    to: SocketAddr,
+    config: &QueueConfig,
+    private_data: impl FnOnce(SocketAddr) -> Vec<u8> + Send + 'static,
+) -> io::Result<Box<dyn Handshake>> {
+    connect_named(None, source, to, config, private_data)
+}
+
+/// As [`connect`]. With a name, the listener is one from [`listen_named`].
+pub fn connect_named(
+    name: Option<&str>,
     source: Option<IpAddr>,
     mut to: SocketAddr,
     config: &QueueConfig,
@@ -41,13 +76,43 @@ pub fn connect(
     }
     let (socket, port) = address::bind(to.ip(), 0)?;
     let local = SocketAddr::new(source.unwrap_or(to.ip()), port);
-    let stage = Stage::Dialling { private_data: private_data(local), config: config.clone() };
+    let name = match name {
+        Some(name) => SocketAddrUnix::new_abstract_name(name.as_bytes())?,
+        None => address::name_of(to.ip(), to.port())?,
+    };
+    let stage = Stage::Dialling { name, private_data: private_data(local), config: config.clone() };
     Ok(Box::new(ShmHandshake { socket: Some(socket), local, peer: to, credentials: None, stage }))
+}
+
+impl Lobby {
+    /// The next connection of the listener at `bound`. One poll establishes it.
+    pub fn take(
+        &self,
+        bound: SocketAddr,
+        config: &QueueConfig,
+    ) -> io::Result<Option<Box<dyn Handshake>>> {
+        let Some((request, socket, file)) = self.next()? else { return Ok(None) };
+        // This is the greeting as the listener would have sent it, so the source is its own.
+        let Greeting { source: local, destination: peer, private_data } = request;
+        let name = net::getpeername(&socket)?.and_then(|name| SocketAddrUnix::try_from(name).ok());
+        let port = name.and_then(|name| address::port_of(peer, &name)).unwrap_or(0);
+        let mapping = Mapping::adopt(file)?;
+        let mut handshake = ShmHandshake {
+            socket: Some(socket),
+            local: SocketAddr::new(address::as_seen_by(bound.ip(), local), bound.port()),
+            peer: SocketAddr::new(address::as_seen_by(bound.ip(), peer), port),
+            credentials: None,
+            stage: Stage::Accepted { mapping, private_data, config: config.clone() },
+        };
+        handshake.check_credentials()?;
+        Ok(Some(Box::new(handshake)))
+    }
 }
 
 struct ShmListener {
     socket: OwnedFd,
     address: SocketAddr,
+    lobby: Option<Arc<Lobby>>,
 }
 
 impl Listener for ShmListener {
@@ -69,16 +134,17 @@ impl Listener for ShmListener {
         let port =
             name.as_ref().and_then(|name| address::port_of(self.address.ip(), name)).unwrap_or(0);
         let (local, peer) = (self.address, SocketAddr::new(self.address.ip(), port));
-        let (socket, stage) = (Some(place(socket)), Stage::AwaitingRequest);
+        let (socket, stage) = (Some(place(socket)), Stage::AwaitingRequest(self.lobby.clone()));
         Ok(Some(Box::new(ShmHandshake { socket, local, peer, credentials: None, stage })))
     }
 }
 
 enum Stage {
-    Dialling { private_data: Vec<u8>, config: QueueConfig },
+    Dialling { name: SocketAddrUnix, private_data: Vec<u8>, config: QueueConfig },
     AwaitingReply { mapping: Mapping, config: QueueConfig },
-    AwaitingRequest,
-    Requested { mapping: Mapping, private_data: Vec<u8> },
+    AwaitingRequest(Option<Arc<Lobby>>),
+    Requested { mapping: Mapping, private_data: Vec<u8>, onward: Option<(Arc<Lobby>, OwnedFd)> },
+    InLobby,
     Accepted { mapping: Mapping, private_data: Vec<u8>, config: QueueConfig },
     Over,
 }
@@ -103,7 +169,8 @@ impl ShmHandshake {
 
     fn greet(&self, private_data: Vec<u8>, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let (source, destination) = (self.local.ip(), self.peer.ip());
-        match (Greeting { source, destination, private_data }).send(self.socket(), file) {
+        match (Greeting { source, destination, private_data }).send(self.socket(), file.as_slice())
+        {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 Err(Errno::CONNREFUSED.into())
             }
@@ -138,10 +205,15 @@ impl ShmHandshake {
         Ok(())
     }
 
-    fn dial(&mut self, private_data: Vec<u8>, config: QueueConfig) -> io::Result<Step> {
-        match net::connect(self.socket(), &address::name_of(self.peer.ip(), self.peer.port())?) {
+    fn dial(
+        &mut self,
+        name: SocketAddrUnix,
+        private_data: Vec<u8>,
+        config: QueueConfig,
+    ) -> io::Result<Step> {
+        match net::connect(self.socket(), &name) {
             Err(Errno::AGAIN) => {
-                self.stage = Stage::Dialling { private_data, config };
+                self.stage = Stage::Dialling { name, private_data, config };
                 return Ok(Step::Backlogged);
             }
             connected => connected?,
@@ -153,14 +225,14 @@ impl ShmHandshake {
         Ok(Step::Pending)
     }
 
-    fn take_request(&mut self) -> io::Result<Step> {
+    fn take_request(&mut self, lobby: Option<Arc<Lobby>>) -> io::Result<Step> {
         let received = Greeting::receive(self.socket()).inspect_err(|error| {
             if error.kind() == io::ErrorKind::Unsupported {
                 let _ = self.greet(Vec::new(), None);
             }
         });
-        let Some((Greeting { source, destination, private_data }, file)) = received? else {
-            self.stage = Stage::AwaitingRequest;
+        let Some((Greeting { source, destination, private_data }, [file, _])) = received? else {
+            self.stage = Stage::AwaitingRequest(lobby);
             return Ok(Step::Pending);
         };
         let bound = self.local.ip();
@@ -175,8 +247,8 @@ impl ShmHandshake {
         self.local.set_ip(address::as_seen_by(bound, destination));
         self.peer.set_ip(address::as_seen_by(bound, source));
         let file = file.ok_or_else(|| refused("the connector's shared memory did not arrive"))?;
-        self.stage =
-            Stage::Requested { mapping: Mapping::adopt(file)?, private_data: private_data.clone() };
+        let (mapping, onward) = (Mapping::adopt(&file)?, lobby.map(|lobby| (lobby, file)));
+        self.stage = Stage::Requested { mapping, private_data: private_data.clone(), onward };
         Ok(Step::Request(private_data))
     }
 
@@ -205,7 +277,7 @@ impl Handshake for ShmHandshake {
 
     fn poll(&mut self) -> io::Result<Step> {
         match std::mem::replace(&mut self.stage, Stage::Over) {
-            Stage::Dialling { private_data, config } => self.dial(private_data, config),
+            Stage::Dialling { name, private_data, config } => self.dial(name, private_data, config),
             Stage::AwaitingReply { mapping, config } => match Greeting::receive(self.socket())? {
                 Some((reply, _)) => {
                     self.establish(mapping, Side::Connector, &config, reply.private_data)
@@ -215,7 +287,8 @@ impl Handshake for ShmHandshake {
                     Ok(Step::Pending)
                 }
             },
-            Stage::AwaitingRequest => self.take_request(),
+            Stage::AwaitingRequest(lobby) => self.take_request(lobby),
+            Stage::InLobby => Err(io::Error::other("the connection waits in the lobby")),
             Stage::Accepted { mapping, private_data, config } => {
                 self.establish(mapping, Side::Acceptor, &config, private_data)
             }
@@ -227,7 +300,7 @@ impl Handshake for ShmHandshake {
     }
 
     fn accept(&mut self, config: &QueueConfig, reply: &[u8]) -> io::Result<()> {
-        let Stage::Requested { mapping, private_data } =
+        let Stage::Requested { mapping, private_data, onward } =
             std::mem::replace(&mut self.stage, Stage::Over)
         else {
             return Err(io::Error::new(
@@ -236,6 +309,15 @@ impl Handshake for ShmHandshake {
             ));
         };
         self.greet(reply.to_vec(), None)?;
+        if let Some((lobby, file)) = onward {
+            self.stage = Stage::InLobby;
+            let (source, destination) = (self.local.ip(), self.peer.ip());
+            return lobby.put(
+                &Greeting { source, destination, private_data },
+                self.socket(),
+                &file,
+            );
+        }
         self.stage = Stage::Accepted { mapping, private_data, config: config.clone() };
         Ok(())
     }

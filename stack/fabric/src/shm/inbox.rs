@@ -91,6 +91,13 @@ impl Inbox {
         self.kept
     }
 
+    /// Whether the sender has been told of room that this does not know of.
+    pub fn is_behind(&self, mapping: &Mapping) -> bool {
+        let taken = &mapping.control(self.peer.other()).taken.0;
+        taken.ring.load(Relaxed) != self.published
+            || taken.lane.load(Relaxed).wrapping_sub(self.lane_taken).cast_signed() > 0
+    }
+
     /// The place and number of the next ring record, and those of the next lane slot.
     #[inline(always)]
     pub fn awaited(&self) -> ((usize, u32), (usize, u32)) {

@@ -75,6 +75,15 @@ pub struct Control {
     pub taken: Apart<Taken>,
     pub keys: [KeySlot; KEY_SLOTS],
     pub lane: [LaneSlot; LANE_SLOTS],
+    pub notes: Apart<Notes>,
+}
+
+/// What a side leaves for the other to read after it has gone.
+#[repr(C)]
+pub struct Notes {
+    /// Zero for none, and otherwise one more than its value.
+    pub will: AtomicU64,
+    pub tally: AtomicU64,
 }
 
 const _: () = assert!(2 * size_of::<Control>() == PAGE);

@@ -65,6 +65,13 @@ impl Outbox {
         self.taken
     }
 
+    /// Whether the mapping holds a message that this does not know of.
+    pub fn is_behind(&self, mapping: &Mapping) -> bool {
+        let slot = &mapping.control(self.side).lane[self.lane_sent as usize % LANE_SLOTS];
+        Mark(mapping.word(self.next.offset(0)).load(Relaxed)).is_ready_as(self.number)
+            || Mark(slot.mark.load(Relaxed)).is_ready_as(self.lane_sent)
+    }
+
     /// Sends the next caller down the slow path.
     pub fn forget_room(&mut self) {
         self.limit = 0;

@@ -1,5 +1,7 @@
 //! The rings, the keys and the doorbell, joined into a queue pair.
 
+mod sharing;
+
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,6 +10,8 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, UCred};
+
+pub use sharing::Positions;
 
 use super::inbox::{Inbox, Peeked};
 use super::keys::{Keys, TransferError};

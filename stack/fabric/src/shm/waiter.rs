@@ -51,6 +51,17 @@ impl Waiter {
                 .is_some_and(|seen| seen != (taken.ring.load(Relaxed), taken.lane.load(Relaxed)))
     }
 
+    /// Leaves a number that the peer can read at any time, even after this process has died.
+    #[inline]
+    pub fn set_tally(&self, tally: u64) {
+        self.mapping.control(self.side).notes.0.tally.store(tally, Relaxed);
+    }
+
+    /// The peer's latest tally, at first zero.
+    pub fn peer_tally(&self) -> u64 {
+        self.mapping.control(self.side.other()).notes.0.tally.load(Relaxed)
+    }
+
     fn word(&self) -> &WakeWord {
         &self.mapping.control(self.side).wake.0
     }

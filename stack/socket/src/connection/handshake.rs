@@ -16,6 +16,7 @@ use sdp_proto::{Offer, Role, Violation};
 use super::{Connection, Inner, Options, Stage};
 use crate::background::{Background, Watch, lock};
 use crate::engine::{Engine, Failure, Tuning};
+use crate::fork::Home;
 use crate::group::Group;
 use crate::listener::Acceptor;
 use crate::{Builder, SdpStream, Transport, capture, lifecycle};
@@ -26,7 +27,7 @@ const BACKLOG_RETRY: Duration = Duration::from_millis(10);
 
 pub(super) struct Dial {
     handshake: Box<dyn Handshake>,
-    kind: Kind,
+    pub kind: Kind,
     tuning: Tuning,
     recorder: Option<Recorder>,
     /// Where the connection goes once it is made, at the accepting end.
@@ -74,6 +75,7 @@ impl Connection {
         };
         let inner = Mutex::new(Inner {
             stage: Stage::Connecting(dial),
+            share: None,
             options,
             local: None,
             peer: None,
@@ -89,11 +91,14 @@ impl Connection {
             mio: None,
             care: Default::default(),
         });
-        let this = Arc::new(Self {
+        let this = Arc::new_cyclic(|this| Self {
             inner,
+            this: this.clone(),
+            is_inheritable: settings.inheritable == Some(true),
+            is_shared: false.into(),
             version: AtomicU32::new(0),
             waiter: OnceLock::new(),
-            background,
+            background: Home::new(background),
             id,
             group,
         });
@@ -119,7 +124,13 @@ impl Connection {
             }
         };
         let handshake = match kind {
-            Kind::Shm => shm::connect(settings.source, to, &config, hello),
+            Kind::Shm => shm::connect_named(
+                settings.rendezvous.as_deref(),
+                settings.source,
+                to,
+                &config,
+                hello,
+            ),
             _ => verbs::connect(settings.source, to, &config, hello),
         }?;
         let deadline = Instant::now().checked_add(timeout);
@@ -189,6 +200,16 @@ impl Connection {
         Self::new(background, id, group_for(settings, kind, id), settings, dial)
     }
 
+    /// Ends a handshake that was taken from a lobby.
+    pub fn admit(self: Arc<Self>) -> io::Result<SdpStream> {
+        let stream = SdpStream::new(self.clone());
+        let mut inner = self.enter();
+        self.advance(&mut inner);
+        let outcome = inner.engine().map(drop);
+        drop(inner);
+        outcome.map(|()| stream)
+    }
+
     /// Returns the listener, if the handshake was for one and has just ended.
     pub(super) fn advance_in_background(&self, inner: &mut Inner) -> Option<Weak<Acceptor>> {
         let Stage::Connecting(Dial { acceptor, .. }) = &inner.stage else { return None };
@@ -227,7 +248,7 @@ impl Connection {
     pub(super) fn give_up(&self, inner: &mut Inner, error: io::Error) {
         tracing::debug!(%error, "handshake failed");
         if let Stage::Connecting(dial) = &mut inner.stage {
-            dial.unwatch(self.background);
+            dial.unwatch(&self.background);
         }
         self.retire(inner);
         inner.stage = Stage::Failed(Some(error));
@@ -280,7 +301,7 @@ impl Dial {
 
     fn step(&mut self, connection: &Connection) -> io::Result<Result<Established, Pause>> {
         // Any step may hand the descriptor to the queue pair, or close it.
-        self.unwatch(connection.background);
+        self.unwatch(&connection.background);
         let is_backlogged = loop {
             match self.handshake.poll()? {
                 Step::Established(established) => return Ok(Ok(established)),

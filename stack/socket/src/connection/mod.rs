@@ -3,6 +3,8 @@
 mod edges;
 mod express;
 mod handshake;
+mod inherit;
+mod share;
 mod tending;
 mod wait;
 mod watch;
@@ -10,17 +12,19 @@ mod watch;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
 use sdp_fabric::shm::Waiter;
 
+pub(crate) use share::Guard;
 pub(crate) use wait::{Attempt, Wait};
 
-use crate::background::{Background, Watch, lock};
+use crate::background::{Watch, lock};
 use crate::engine::{Engine, is_would_block, would_block};
+use crate::fork::Home;
 use crate::group::Group;
 use crate::readiness::Wakers;
 use crate::spin::Spinner;
@@ -31,9 +35,12 @@ pub(crate) struct Connection {
     /// Changes when something happens that spinning threads cannot see in the fabric.
     version: AtomicU32,
     /// Set on `shm` once the connection is made.
-    waiter: OnceLock<Waiter>,
-    background: &'static Background,
-    id: usize,
+    pub waiter: OnceLock<Waiter>,
+    background: Home,
+    pub id: usize,
+    this: Weak<Self>,
+    is_inheritable: bool,
+    is_shared: AtomicBool,
     group: Option<Arc<Group>>,
 }
 
@@ -59,6 +66,8 @@ pub(crate) struct Options {
 
 pub(crate) struct Inner {
     stage: Stage,
+    /// Set once a fork has given the connection to another process too.
+    share: Option<Box<share::Share>>,
     pub options: Options,
     pub local: Option<SocketAddr>,
     pub peer: Option<SocketAddr>,
@@ -108,11 +117,17 @@ pub(crate) fn not_connected() -> io::Error {
 
 impl Connection {
     #[inline(always)]
-    pub fn lock(&self) -> io::Result<MutexGuard<'_, Inner>> {
-        if !lifecycle::is_current(self.background) {
-            return Err(lifecycle::inherited());
+    pub fn lock(&self) -> io::Result<Guard<'_>> {
+        if !lifecycle::is_current(&self.background) {
+            return self.take_up();
         }
-        Ok(lock(&self.inner))
+        Ok(self.enter())
+    }
+
+    /// As [`lock`](Self::lock), where this process is known to be using the connection.
+    #[inline(always)]
+    fn enter(&self) -> Guard<'_> {
+        lock(&self.inner).into()
     }
 
     /// Runs a call that never waits.

@@ -8,7 +8,7 @@ use std::sync::{Arc, TryLockError};
 use std::time::Duration;
 
 use super::{Connection, Inner, Stage};
-use crate::background::{Cause, Tended, Watch, lock};
+use crate::background::{Cause, Tended, Watch};
 use crate::engine::Engine;
 use crate::{Readiness, SdpStream};
 
@@ -52,7 +52,7 @@ pub(super) struct Care {
     /// How many of the application's pollers listen to the doorbell.
     pub claims: u32,
     /// The application has dropped every handle.
-    released: bool,
+    pub released: bool,
 }
 
 impl Connection {
@@ -172,6 +172,9 @@ impl Connection {
         let Ok(mut inner) = self.lock() else { return };
         (inner.care.released, inner.care.claims) = (true, 0);
         (inner.wakers, inner.mio) = Default::default();
+        if self.leave_to_others(&mut inner) {
+            return;
+        }
         let resets = inner.options.linger == Some(Duration::ZERO);
         match &mut inner.stage {
             Stage::Open(engine) if resets => engine.abort(),
@@ -187,7 +190,7 @@ impl Connection {
 
     /// Ends a handshake that its listener no longer wants.
     pub fn refuse(&self) {
-        let mut inner = lock(&self.inner);
+        let mut inner = self.enter();
         if let Stage::Connecting(_) = inner.stage {
             self.give_up(&mut inner, io::ErrorKind::ConnectionRefused.into());
         }
@@ -203,6 +206,10 @@ impl Connection {
                 .ok()
         });
         let Some(mut inner) = locked else { return true };
+        if let Some(share) = &mut inner.share {
+            share.leave();
+            return true;
+        }
         let Some(engine) = inner.open() else { return true };
         engine.tick(self.background.started.elapsed());
         engine.finish_for_exit()
@@ -212,15 +219,18 @@ impl Connection {
 impl Tended for Connection {
     fn tend(self: Arc<Self>, cause: Cause) {
         let mut inner = match self.inner.try_lock() {
-            Ok(inner) => inner,
+            Ok(inner) => inner.into(),
             // Waiting would make the holder's unlock a system call, and it is doing the work anyway.
             Err(TryLockError::WouldBlock) if cause == Cause::Timer && fastrand::u8(..8) > 0 => {
                 return self
                     .background
                     .visit_in(self.id, Urgency::High.delay().unwrap_or_default());
             }
-            Err(_) => lock(&self.inner),
+            Err(_) => self.enter(),
         };
+        if inner.care.released && self.is_shared() {
+            return;
+        }
         if let Stage::Connecting(_) = inner.stage {
             let acceptor = self.advance_in_background(&mut inner);
             let is_open = inner.open().is_some();

@@ -2,8 +2,8 @@
 
 use std::cell::OnceCell;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{hint, io, mem, ptr};
 
@@ -11,8 +11,8 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 use sdp_fabric::shm::Awaited;
 
-use super::{Connection, Inner};
-use crate::background::{Watch, lock};
+use super::{Connection, Guard, Inner};
+use crate::background::Watch;
 use crate::engine::{Engine, is_would_block, would_block};
 use crate::spin::pause_for;
 use crate::{Readiness, RecvPoll};
@@ -66,8 +66,6 @@ pub(crate) struct Attempt {
 }
 
 const RETRY: Attempt = Attempt { may_block: true, waited: true, expects_one: false };
-
-type Guard<'a> = MutexGuard<'a, Inner>;
 
 /// The time since a wait was first found to be long. Short waits never read the clock.
 #[derive(Default)]
@@ -162,7 +160,7 @@ impl Connection {
                 Some(1)
             }
         };
-        let mut inner = lock(&self.inner);
+        let mut inner = self.enter();
         inner.waiters -= 1;
         inner.spinners[side].adjust_head_start(is_streaming && misses == Some(0));
         (inner, misses.is_some())
@@ -239,7 +237,7 @@ impl Connection {
                 Some((waiter, armed)) => {
                     drop(inner);
                     let slept = waiter.sleep(armed, nap);
-                    (lock(&self.inner), slept)
+                    (self.enter(), slept)
                 }
                 None => self.sleep_on_descriptors(inner, nap),
             };
@@ -287,7 +285,7 @@ impl Connection {
         let polled = poll(&mut fds, nap.and_then(|nap| nap.try_into().ok()).as_ref());
         let rang = doorbell.is_some() && !fds[0].revents().is_empty();
 
-        let mut inner = lock(&self.inner);
+        let mut inner = self.enter();
         if let Some(alarm) = &alarm {
             match inner.alarms.iter().position(|known| Arc::ptr_eq(known, alarm)) {
                 Some(index) => drop(inner.alarms.swap_remove(index)),

@@ -37,7 +37,7 @@ impl Engine {
             Ok(None) => return false,
             Ok(Some(arrival)) if head[0] == Mid::DATA.0 => self.handle_message(&head, arrival),
             Ok(Some(arrival)) => self.handle_rare_message(&head, arrival),
-            Err(fault) => Err(fault.into()),
+            Err(fault) => Err(self.note_fault(fault)),
         };
         self.state.changed = true;
         if let Err(failure) = outcome {

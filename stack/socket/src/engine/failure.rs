@@ -19,6 +19,8 @@ pub(crate) enum Failure {
     CancelUnanswered,
     #[error("the peer took nothing for too long after the close")]
     LingerExpired,
+    #[error("another process that had this connection died in the middle of a call")]
+    HolderDied,
 }
 
 impl Failure {

@@ -30,6 +30,7 @@ mod incoming;
 mod outgoing;
 mod read;
 mod resize;
+mod snapshot;
 mod timers;
 mod transmit;
 mod tuning;
@@ -46,6 +47,7 @@ use sdp_proto::{Connection, Offer, Role};
 pub(crate) use express::Express;
 pub(crate) use failure::{Failure, is_would_block, misuse, would_block};
 pub(crate) use read::Reading;
+pub(crate) use snapshot::Snapshot;
 pub(crate) use tuning::PlainTuning;
 pub use tuning::Tuning;
 

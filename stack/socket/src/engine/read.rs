@@ -21,6 +21,10 @@ pub(super) struct Unread {
 }
 
 impl Unread {
+    pub fn in_buffers(&self) -> usize {
+        self.len
+    }
+
     #[inline(always)]
     pub fn keep(&mut self, payload: Range<usize>) {
         self.len += payload.len();

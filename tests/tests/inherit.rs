@@ -1,0 +1,221 @@
+//! Inheritable sockets across `fork`.
+
+use std::io::{ErrorKind, Read, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, mpsc};
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+use sdp_tests::{PATIENCE, expect_end, expect_pattern, pattern};
+use sockets_direct::{Builder, Readiness, SdpStream, Transport};
+
+/// A child holds every test's sockets, so they run one at a time.
+fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+fn plain() -> Builder {
+    Builder::new().transport(Transport::Shm)
+}
+
+/// An inheritable end, and one that stays the parent's.
+fn pair() -> (SdpStream, SdpStream) {
+    let listener = plain().bind("127.0.0.1:0").unwrap();
+    let shared = plain().inheritable(true).connect(listener.local_addr().unwrap()).unwrap();
+    let peer = listener.accept().unwrap().0;
+    [&shared, &peer]
+        .map(|end| end.set_read_timeout(Some(PATIENCE)))
+        .into_iter()
+        .for_each(Result::unwrap);
+    (shared, peer)
+}
+
+struct Child(libc::pid_t);
+
+fn fork(body: impl FnOnce()) -> Child {
+    // SAFETY: the child runs only `body`, and leaves without running the harness's code.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                libc::alarm(60);
+                libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into())
+            }
+            pid => Child(pid),
+        }
+    }
+}
+
+impl Child {
+    fn status(self) -> i32 {
+        let mut status = -1;
+        // SAFETY: it writes one int.
+        unsafe { libc::waitpid(self.0, &mut status, 0) };
+        status
+    }
+
+    fn kill(self) {
+        // SAFETY: the process is this test's own child.
+        unsafe { libc::kill(self.0, libc::SIGKILL) };
+        assert_eq!(self.status(), libc::SIGKILL);
+    }
+}
+
+#[test]
+fn two_processes_take_turns_with_unread_and_peeked_bytes() {
+    let _alone = alone();
+    let (shared, peer) = pair();
+    (&peer).write_all(&pattern(0, 100_000)).unwrap();
+    assert!(shared.peek(&mut [0; 50_000]).unwrap() > 0);
+    expect_pattern(&shared, 0, 10, 10);
+    let child = fork(|| {
+        expect_pattern(&shared, 10, 60_000, 999);
+        assert!(shared.peek(&mut [0; 5000]).unwrap() > 0);
+        (&shared).write_all(&pattern(0, 70_000)).unwrap();
+    });
+    assert_eq!(child.status(), 0);
+    expect_pattern(&shared, 60_010, 39_990, 4096);
+    (&shared).write_all(&pattern(70_000, 5)).unwrap();
+    drop(shared);
+    expect_pattern(&peer, 0, 70_005, 4096);
+    expect_end(&peer);
+}
+
+#[test]
+fn one_process_reads_while_the_other_writes() {
+    let _alone = alone();
+    let (shared, peer) = pair();
+    let child = fork(|| expect_pattern(&shared, 0, 8 << 20, 30_000));
+    std::thread::scope(|scope| {
+        scope.spawn(|| std::io::copy(&mut (&peer).take(8 << 20), &mut &peer).unwrap());
+        (&shared).write_all(&pattern(0, 8 << 20)).unwrap();
+    });
+    assert_eq!(child.status(), 0);
+}
+
+#[test]
+fn the_stream_ends_when_its_last_holder_dies() {
+    let _alone = alone();
+    let (shared, peer) = pair();
+    let child = fork(|| {
+        expect_pattern(&shared, 0, 3, 3);
+        (&shared).write_all(&pattern(0, 4)).unwrap();
+        std::thread::sleep(PATIENCE);
+    });
+    drop(shared);
+    (&peer).write_all(&pattern(0, 3)).unwrap();
+    expect_pattern(&peer, 0, 4, 4);
+    peer.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+    assert_eq!((&peer).read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    child.kill();
+    peer.set_read_timeout(Some(PATIENCE)).unwrap();
+    expect_end(&peer);
+}
+
+#[test]
+fn leaving_bytes_unread_resets() {
+    let _alone = alone();
+    let (shared, peer) = pair();
+    assert_eq!(fork(|| {}).status(), 0);
+    (&peer).write_all(b"unread").unwrap();
+    drop(shared);
+    assert_eq!((&peer).read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn a_holder_that_is_killed_while_polling_harms_nobody() {
+    let _alone = alone();
+    let (shared, peer) = pair();
+    for round in 0..20 {
+        let child = fork(|| {
+            loop {
+                shared.poll_ready(Readiness::READ);
+            }
+        });
+        std::thread::sleep(Duration::from_millis(3));
+        child.kill();
+        (&shared).write_all(&pattern(round, 1)).unwrap();
+    }
+    expect_pattern(&peer, 0, 20, 20);
+}
+
+#[test]
+fn a_waker_is_woken_although_another_process_answers_the_doorbell() {
+    struct Flag(mpsc::Sender<()>);
+    impl Wake for Flag {
+        fn wake(self: std::sync::Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+    let _alone = alone();
+    let (shared, peer) = pair();
+    let child = fork(|| {
+        (&shared).write_all(&pattern(0, 1)).unwrap();
+        std::thread::sleep(PATIENCE);
+    });
+    expect_pattern(&peer, 0, 1, 1);
+    let (sender, woken) = mpsc::channel();
+    let waker = Waker::from(std::sync::Arc::new(Flag(sender)));
+    for round in 0..50 {
+        assert!(!shared.arm(Readiness::READ, &waker).contains(Readiness::READ));
+        (&peer).write_all(&pattern(round, 1)).unwrap();
+        woken.recv_timeout(PATIENCE / 2).unwrap();
+        expect_pattern(&shared, round, 1, 1);
+    }
+    child.kill();
+}
+
+#[test]
+fn workers_accept_what_connected_before_and_after_the_fork() {
+    let _alone = alone();
+    let listener = plain().inheritable(true).bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let early = plain().connect(address).unwrap();
+    let serve = || {
+        for _ in 0..10 {
+            let (mut stream, from) = listener.accept().unwrap();
+            write!(stream, "{from}").unwrap();
+        }
+    };
+    let workers = [fork(serve), fork(serve)];
+    drop(listener);
+    for mut client in [early].into_iter().chain((1..20).map(|_| plain().connect(address).unwrap()))
+    {
+        let mut seen_as = String::new();
+        client.read_to_string(&mut seen_as).unwrap();
+        assert_eq!(seen_as, client.local_addr().unwrap().to_string());
+    }
+    assert_eq!(workers.map(Child::status), [0, 0]);
+    assert_eq!(plain().connect(address).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+}
+
+#[test]
+fn a_child_is_refused_other_sockets_and_does_not_keep_them_open() {
+    let _alone = alone();
+    let listener = plain().bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let (shared, peer) = pair();
+    let child = fork(|| {
+        assert_eq!((&peer).write(b"x").unwrap_err().kind(), ErrorKind::Unsupported);
+        assert_eq!(listener.accept().unwrap_err().kind(), ErrorKind::Unsupported);
+        (&shared).write_all(&pattern(0, 1)).unwrap();
+        std::thread::sleep(PATIENCE);
+    });
+    expect_pattern(&peer, 0, 1, 1);
+    drop(listener);
+    plain().bind(address).unwrap();
+    child.kill();
+}
+
+#[test]
+fn two_ends_meet_under_a_name_and_see_each_others_tally() {
+    let _alone = alone();
+    let builder = plain().rendezvous(format!("sdp-test/{}", std::process::id()));
+    let listener = builder.bind("127.0.0.1:9999").unwrap();
+    assert_eq!(builder.bind("127.0.0.1:9999").unwrap_err().kind(), ErrorKind::AddrInUse);
+    let client = builder.connect("127.0.0.1:9999").unwrap();
+    let server = listener.accept().unwrap().0;
+    client.set_tally(7);
+    drop(client);
+    assert_eq!(server.peer_tally(), Some(7));
+}
