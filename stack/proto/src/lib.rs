@@ -29,6 +29,7 @@ mod fifo;
 mod handshake;
 mod sink;
 mod source;
+pub mod upgrade;
 mod violation;
 pub mod wire;
 

@@ -3,3 +3,4 @@
 mod golden;
 mod malformed;
 mod quiescence;
+mod upgrade;

@@ -1,0 +1,293 @@
+//! Two ends of a move under seeded schedules, over models of TCP and of the two SDP streams.
+
+use std::collections::VecDeque;
+
+use fastrand::Rng;
+use sdp_proto::upgrade::{Breach, Duty, MAX_RETURNED, Move, Reading, Rescue, Signal, Writing};
+
+const TCP_BUFFER: usize = 24;
+
+fn byte_at(position: usize) -> u8 {
+    (position % 251) as u8
+}
+
+/// One direction of all three streams.
+#[derive(Default)]
+struct Lane {
+    tcp: VecDeque<u8>,
+    tcp_written: u64,
+    tcp_ended: bool,
+    offset: Option<u64>,
+    data: VecDeque<u8>,
+    data_ended: bool,
+    signals: VecDeque<(Signal, Vec<u8>)>,
+    /// The sender's end of the move is gone.
+    hung_up: bool,
+}
+
+#[derive(Default)]
+struct End {
+    state: Move,
+    is_plain: bool,
+    is_gone: bool,
+    has_shut: bool,
+    written: usize,
+    read: usize,
+    read_on_sdp: u64,
+    saw_end: bool,
+    drained: Vec<u8>,
+    returned: VecDeque<u8>,
+    is_resending: bool,
+    rescue: Option<Rescue>,
+}
+
+#[derive(Default)]
+struct World {
+    ends: [End; 2],
+    /// By sender.
+    lanes: [Lane; 2],
+    is_reset: bool,
+    switches: u32,
+    resends: u32,
+    rescues: u32,
+}
+
+impl Lane {
+    fn send_on_tcp(&mut self, byte: u8) -> bool {
+        assert!(!self.tcp_ended, "a write after the FIN");
+        let has_room = self.tcp.len() < TCP_BUFFER;
+        if has_room {
+            self.tcp.push_back(byte);
+            self.tcp_written += 1;
+        }
+        has_room
+    }
+}
+
+impl World {
+    fn write(&mut self, me: usize, may_switch: bool) {
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[me]);
+        if end.has_shut || lane.tcp_ended || self.is_reset {
+            return;
+        }
+        let byte = byte_at(end.written);
+        match if end.is_plain { Writing::Tcp } else { end.state.writing() } {
+            Writing::Invited if may_switch => {
+                lane.offset = Some(lane.tcp_written);
+                end.state.switched();
+                self.switches += 1;
+            }
+            Writing::Tcp | Writing::Invited => end.written += usize::from(lane.send_on_tcp(byte)),
+            Writing::Sdp => {
+                assert!(!lane.data_ended);
+                lane.data.push_back(byte);
+                end.state.wrote(1);
+                end.written += 1;
+            }
+            Writing::Shut | Writing::Wait => {}
+        }
+    }
+
+    fn look_for_offset(&mut self, me: usize) {
+        let (state, lane) = (&mut self.ends[me].state, &mut self.lanes[1 - me]);
+        match lane.offset.take_if(|_| state.awaits_offset()) {
+            Some(offset) => state.handle_offset(offset).unwrap(),
+            None if state.awaits_offset() && lane.data_ended => state.handle_data_end(false),
+            None => {}
+        }
+    }
+
+    fn read(&mut self, me: usize) {
+        if !self.ends[me].is_plain {
+            self.look_for_offset(me);
+        }
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[1 - me]);
+        let reading = if end.is_plain { Reading::Tcp } else { end.state.reading() };
+        let byte = match reading {
+            Reading::Tcp | Reading::Watchful | Reading::Prefix(_) => lane.tcp.pop_front(),
+            Reading::Sdp => lane.data.pop_front(),
+            Reading::Ended | Reading::Wait => None,
+        };
+        if let Some(byte) = byte {
+            assert!(!end.saw_end, "a byte after the end");
+            assert_eq!(byte, byte_at(end.read), "at {} by {reading:?}", end.read);
+            end.read += 1;
+        }
+        match (reading, byte) {
+            (Reading::Watchful | Reading::Prefix(_), Some(_)) => end.state.read_from_tcp(1),
+            (Reading::Sdp, Some(_)) => end.read_on_sdp += 1,
+            (Reading::Sdp, None) if lane.data_ended => end.state.handle_data_end(false),
+            (Reading::Tcp | Reading::Watchful, None) => {
+                end.saw_end |= lane.tcp_ended && !self.is_reset;
+            }
+            (Reading::Ended, _) => end.saw_end = true,
+            _ => {}
+        }
+    }
+
+    fn take_signal(&mut self, me: usize) {
+        let peer_read = self.ends[1 - me].read_on_sdp;
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[1 - me]);
+        match lane.signals.pop_front() {
+            Some((signal, bytes)) => {
+                end.state.handle(Signal::parse(signal.to_bytes()).unwrap()).unwrap();
+                end.returned.extend(bytes);
+            }
+            None if lane.hung_up => end.state.handle_loss(Some(peer_read)),
+            None => {}
+        }
+    }
+
+    fn drain(&mut self, me: usize) {
+        self.look_for_offset(me);
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[1 - me]);
+        match lane.data.pop_front() {
+            Some(byte) => {
+                end.drained.push(byte);
+                end.state.drained(1).unwrap();
+            }
+            None if lane.data_ended => end.state.handle_data_end(false),
+            None => {}
+        }
+    }
+
+    fn do_duties(&mut self, me: usize) {
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[me]);
+        while let Some(duty) = end.state.next_duty() {
+            match duty {
+                Duty::Send(signal @ Signal::Return(_)) => {
+                    lane.signals.push_back((signal, end.drained.clone()));
+                }
+                Duty::Send(signal) => lane.signals.push_back((signal, Vec::new())),
+                Duty::EndData => lane.data_ended = true,
+                Duty::Resend => {
+                    end.is_resending = true;
+                    self.resends += u32::from(!end.returned.is_empty());
+                }
+                Duty::EndTcp => lane.tcp_ended = true,
+                Duty::Reset => self.is_reset = true,
+                Duty::Rescue(rescue) => end.rescue = Some(rescue),
+            }
+        }
+        if end.state.is_over() {
+            (end.is_plain, lane.hung_up, lane.data_ended) = (true, true, true);
+        }
+    }
+
+    fn continue_duties(&mut self, me: usize) {
+        let peer_is_gone = self.ends[1 - me].is_gone;
+        let end = &mut self.ends[me];
+        if end.is_resending {
+            match end.returned.front().filter(|_| !peer_is_gone) {
+                Some(&byte) if self.lanes[me].send_on_tcp(byte) => drop(end.returned.pop_front()),
+                Some(_) => {}
+                None => {
+                    end.is_resending = false;
+                    end.state.resent();
+                }
+            }
+        }
+        let lane = &mut self.lanes[1 - me];
+        if let Some(rescue) = end.rescue.take_if(|_| lane.tcp_ended) {
+            lane.tcp =
+                rescue.join(lane.tcp.make_contiguous(), &end.drained).unwrap().concat().into();
+            self.is_reset |= rescue.resets;
+            end.state.rescued();
+            self.rescues += 1;
+        }
+    }
+
+    fn shut_down(&mut self, me: usize) {
+        let end = &mut self.ends[me];
+        end.has_shut = true;
+        if end.is_plain { self.lanes[me].tcp_ended = true } else { end.state.shut_down() }
+    }
+
+    /// The socket is set to reset for as long as returned bytes are waiting.
+    fn vanish(&mut self, me: usize, says_bye: bool) {
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[me]);
+        if says_bye && !end.is_plain {
+            lane.signals.push_back((Signal::Bye, Vec::new()));
+        }
+        self.is_reset |= end.is_resending && !end.returned.is_empty();
+        (end.is_gone, lane.hung_up, lane.data_ended, lane.tcp_ended) = (true, true, true, true);
+    }
+
+    /// Something that the driver, or a reading program, would do sooner or later.
+    fn routine_step(&mut self, me: usize, choice: u8) {
+        match choice {
+            0 => self.read(me),
+            _ if self.ends[me].is_plain => {}
+            1 => self.take_signal(me),
+            2 if self.ends[me].state.must_drain() => self.drain(me),
+            3 => self.continue_duties(me),
+            _ => self.do_duties(me),
+        }
+    }
+}
+
+fn run(seed: u64) -> World {
+    let (mut rng, mut world) = (Rng::with_seed(seed), World::default());
+    let may_vanish = rng.bool();
+    for _ in 0..rng.usize(..600) {
+        let me = rng.usize(..2);
+        let position = world.ends[me].read as u64;
+        match rng.u16(..1000) {
+            _ if world.ends[me].is_gone => {}
+            0..4 if may_vanish => world.vanish(me, rng.bool()),
+            4..7 => world.shut_down(me),
+            7..15 => world.ends[me].state.go_back(),
+            15..100 => world.ends[me].state.invite(position),
+            100..400 => world.write(me, rng.bool()),
+            _ => world.routine_step(me, rng.u8(..5)),
+        }
+    }
+    for me in 0..2 {
+        if !world.ends[me].is_gone {
+            world.shut_down(me);
+        }
+    }
+    for step in 0..8000 {
+        if !world.ends[step % 2].is_gone {
+            world.routine_step(step % 2, (step / 2 % 5) as u8);
+        }
+    }
+    world
+}
+
+#[test]
+fn every_byte_arrives_in_order_or_the_reader_sees_a_reset() {
+    let mut totals = [0; 3];
+    for seed in 0..3000 {
+        let World { ends, is_reset, switches, resends, rescues, .. } = run(seed);
+        assert!(!is_reset || ends.iter().any(|end| end.is_gone), "seed {seed}: a needless reset");
+        for (reader, writer) in [(&ends[0], &ends[1]), (&ends[1], &ends[0])] {
+            if !reader.is_gone {
+                assert!(reader.saw_end || is_reset, "seed {seed}: stuck in {:?}", reader.state);
+                assert!(!reader.saw_end || reader.read == writer.written, "seed {seed}: cut short");
+                assert!(reader.is_plain || !reader.state.is_going_back(), "seed {seed}: {:?}", reader.state);
+            }
+        }
+        for (total, count) in totals.iter_mut().zip([switches, resends, rescues]) {
+            *total += count;
+        }
+    }
+    assert!(totals.iter().all(|&total| total > 50), "the schedules miss a path: {totals:?}");
+}
+
+#[test]
+fn a_peer_that_lies_is_found_out() {
+    let mut state = Move::default();
+    assert_eq!(state.handle_offset(0), Err(Breach::BadOffset(0)));
+    assert_eq!(state.handle(Signal::Taken), Err(Breach::OutOfTurn(Signal::Taken)));
+    state.invite(10);
+    assert_eq!(state.handle_offset(9), Err(Breach::BadOffset(9)));
+    state.go_back();
+    assert_eq!(state.handle(Signal::Return(1)), Err(Breach::TooMany(1)));
+    assert!(state.drained(MAX_RETURNED as usize + 1).is_err());
+    assert_eq!(Signal::parse([0; 5]), Err(Breach::Unknown(0)));
+    assert_eq!(Signal::parse([4, 255, 255, 255, 255]), Err(Breach::TooMany(u32::MAX)));
+    state.handle_breach();
+    assert!(std::iter::from_fn(|| state.next_duty()).any(|duty| duty == Duty::Reset));
+    assert!(state.is_over());
+}
