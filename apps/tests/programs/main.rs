@@ -3,6 +3,7 @@
 mod bench;
 mod cat;
 mod flags;
+mod lab;
 mod load;
 mod serve;
 mod support;

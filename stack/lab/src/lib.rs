@@ -10,3 +10,7 @@ mod fields;
 pub mod fuzz;
 pub mod script;
 pub mod sim;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/experiments.md")]
+struct ExperimentsPage;

@@ -137,6 +137,14 @@ impl World {
         self.lock().adapters[end].cpu
     }
 
+    /// Charges an end's processor for work that the fabric does not see.
+    ///
+    /// # Panics
+    /// If there is no such end.
+    pub fn charge(&self, end: usize, time: Duration) {
+        self.lock().charge(end, time);
+    }
+
     /// A failed check must not make every `Drop` during its unwinding panic too.
     fn lock(&self) -> MutexGuard<'_, Network> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)

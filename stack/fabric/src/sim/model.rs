@@ -72,7 +72,8 @@ impl Model {
         time_for(bytes * 8, self.bandwidth)
     }
 
-    pub(super) fn copy_time(&self, len: usize) -> Duration {
+    /// The processor time to copy `len` bytes.
+    pub fn copy_time(&self, len: usize) -> Duration {
         time_for(len as u128, self.copy_rate)
     }
 

@@ -50,7 +50,7 @@ impl Diagram {
                     svg::text(&mut out, (x + shift, y + ROW), anchor, GREY, "credits")?;
                 }
                 svg::text(&mut out, (50.0, y + ROW), "end", GREY, "frame")?;
-                svg::text(&mut out, (130.0, y + ROW), "end", GREY, "seconds")?;
+                svg::text(&mut out, (140.0, y + ROW), "end", GREY, "seconds")?;
             }
             for record in records {
                 draw(&mut out, record, y)?;
@@ -87,7 +87,7 @@ fn draw(out: &mut impl Write, record: &Record, y: f64) -> io::Result<()> {
         );
     }
     svg::text(out, (50.0, y), "end", GREY, &record.frame.to_string())?;
-    svg::text(out, (130.0, y), "end", GREY, &format!("{:.6}", record.time.as_secs_f64()))?;
+    svg::text(out, (140.0, y), "end", GREY, &format!("{:.9}", record.time.as_secs_f64()))?;
     let has_payload = !matches!(record.field("payload"), None | Some(Value::Number(0)));
     let colour = match record.kind {
         Kind::Violation | Kind::Note => RED,

@@ -114,7 +114,7 @@ impl fmt::Display for Record {
             let arrow = self.from.map_or("", |side| ["A>B", "B>A"][side as usize]);
             write!(
                 f,
-                "{:>6} {:>11.6} {connection:<3} {arrow:<3} ",
+                "{:>6} {:>13.9} {connection:<3} {arrow:<3} ",
                 self.frame,
                 self.time.as_secs_f64()
             )?;

@@ -19,6 +19,8 @@ pub(super) struct Application {
     size: usize,
     pattern: Vec<u8>,
     inbox: Vec<u8>,
+    /// What the latest call copied from or to these buffers.
+    pub copied: usize,
     written: u64,
     read: u64,
     /// The engine has one of the buffers, and the call that lent it has not returned.
@@ -48,6 +50,7 @@ impl Application {
             size,
             pattern,
             inbox,
+            copied: 0,
             written: 0,
             read: 0,
             is_lending: false,
@@ -72,6 +75,7 @@ impl Application {
     /// Makes one call. False if it has to wait.
     pub fn take_turn(&mut self) -> io::Result<bool> {
         let size = self.size as u64;
+        self.copied = 0;
         let outcome = match self.workload {
             _ if self.is_done() => Err(ErrorKind::WouldBlock.into()),
             Workload::Unread { .. } => self.copy(),
@@ -104,7 +108,7 @@ impl Application {
         let range = self.unwritten();
         self.is_copying = true;
         let len = self.engine.write(&self.pattern[range.clone()])?;
-        self.written += len as u64;
+        (self.written, self.copied) = (self.written + len as u64, len);
         self.is_copying = len < range.len();
         Ok(())
     }
@@ -140,7 +144,7 @@ impl Application {
                     return Ok(());
                 }
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-                outcome => outcome?,
+                outcome => outcome.inspect(|&len| self.copied = len)?,
             }
         };
         if self.inbox[..len] != self.pattern[(self.read % PERIOD as u64) as usize..][..len] {

@@ -32,6 +32,8 @@ use sockets_direct::{Builder, Stats};
 use application::Application;
 pub use report::{Metric, Report};
 
+const QUIET: &str = "the link went quiet";
+
 /// The longest write of a workload.
 pub const MAX_SIZE: usize = 64 << 20;
 
@@ -164,6 +166,17 @@ impl Experiment {
             .map(|(link, role)| Engine::new(link, role, offer, tuning.clone())))
     }
 
+    /// A call costs at least its copy, also if that was into or out of the stack's own memory.
+    fn take_turn(&self, world: &World, index: usize, end: &mut Application) -> io::Result<bool> {
+        let before = world.cpu(index).used;
+        let has_moved = end.take_turn()?;
+        world.charge(
+            index,
+            self.model.copy_time(end.copied).saturating_sub(world.cpu(index).used - before),
+        );
+        Ok(has_moved)
+    }
+
     /// Returns the most payload that the connector's credits ever covered, and any stall.
     fn drive(
         &self,
@@ -181,7 +194,7 @@ impl Experiment {
             for (index, end) in ends.iter_mut().enumerate() {
                 let busy_until = || Some(world.cpu(index).busy_until).filter(|&time| time > now);
                 let next_turn = match busy_until() {
-                    None if end.take_turn()? => Some(now),
+                    None if self.take_turn(world, index, end)? => Some(now),
                     None => end
                         .engine
                         .tick(now)
@@ -206,10 +219,12 @@ impl Experiment {
                     world.advance_to(event)
                 }
                 (_, Some(wake)) => world.advance_to(wake),
-                _ => return Ok((window, Some(describe("the link went quiet", ends)))),
+                _ => return Ok((window, Some(describe(QUIET, ends)))),
             }
-            if end_time.is_none() && watchdog.has_expired(ends) {
-                return Ok((window, Some(describe("messages go round but no byte moves", ends))));
+            if end_time.is_none()
+                && let Some(symptom) = watchdog.symptom(ends, world)
+            {
+                return Ok((window, Some(describe(symptom, ends))));
             }
         }
         Ok((window, None))
@@ -224,14 +239,18 @@ struct Watchdog {
 }
 
 impl Watchdog {
-    fn has_expired(&mut self, ends: &[Application; 2]) -> bool {
+    fn symptom(&mut self, ends: &[Application; 2], world: &World) -> Option<&'static str> {
         let bytes = ends.iter().map(Application::bytes_read).sum();
         self.idle_turns = if std::mem::replace(&mut self.bytes, bytes) == bytes {
             self.idle_turns + 1
         } else {
             0
         };
-        self.idle_turns > 100_000
+        // Timers alone can keep a quiet connection turning.
+        let symptom = || {
+            if world.next_event().is_some() { "messages go round but no byte moves" } else { QUIET }
+        };
+        (self.idle_turns > 100_000).then(symptom)
     }
 }
 
