@@ -166,6 +166,18 @@ impl Mapping {
         let _ = range;
     }
 
+    /// Starts fetching a line that is about to be read.
+    #[inline(always)]
+    pub fn prefetch(&self, offset: usize) {
+        let address = self.base.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch changes no state and cannot fault.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+        }
+        let _ = address;
+    }
+
     /// Starts taking a line away from the peer's cache, so that writing it later need not wait.
     #[inline(always)]
     pub fn prefetch_for_write(&self, offset: usize) {

@@ -15,7 +15,7 @@ pub use sharing::Positions;
 
 use super::inbox::{Inbox, Peeked};
 use super::keys::{Keys, TransferError};
-use super::layout::Side;
+use super::layout::{LINE, Side};
 use super::mapping::Mapping;
 use super::outbox::Outbox;
 use super::waiter::{Awaited, Waiter, wake_all};
@@ -105,6 +105,13 @@ impl ShmQueuePair {
     #[inline(always)]
     pub fn take_peeked(&mut self, next: Peeked, rest: &mut [u8]) {
         self.inbox.take_peeked(&self.mapping, next, rest);
+    }
+
+    /// For [`Waiter::prefetch`]: where the next record will be, if it is as long as `len`.
+    #[inline(always)]
+    pub fn next_place(&self, len: usize) -> u32 {
+        let ((offset, _), _) = self.inbox.awaited();
+        (offset + ((len + HEAD_LEN) / LINE).min(7)) as u32
     }
 
     /// Prepares for a Send like the last, while the caller waits for the reply to that one.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::thread::futex;
 
-use super::layout::{Mark, Side};
+use super::layout::{LINE, Mark, Side};
 use super::mapping::Mapping;
 use super::wake::{Armed, News, WakeWord};
 
@@ -60,6 +60,13 @@ impl Waiter {
     /// The peer's latest tally, at first zero.
     pub fn peer_tally(&self) -> u64 {
         self.mapping.control(self.side.other()).notes.0.tally.load(Relaxed)
+    }
+
+    /// Starts fetching the lines of a record that is expected at `place`.
+    #[inline(always)]
+    pub fn prefetch(&self, place: u32) {
+        let (offset, lines) = (place as usize & !(LINE - 1), place as usize % LINE);
+        (0..=lines).for_each(|line| self.mapping.prefetch(offset + line * LINE));
     }
 
     fn word(&self) -> &WakeWord {

@@ -1,5 +1,6 @@
 //! Reads and writes that the engine's short paths can serve, with as little around them as can be.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::{hint, ptr};
 
 use super::{Connection, Inner, Stage};
@@ -16,7 +17,7 @@ fn this_thread() -> usize {
 impl Inner {
     /// Nobody has to be told of what a call does.
     #[inline(always)]
-    fn is_unwatched(&self) -> bool {
+    pub(super) fn is_unwatched(&self) -> bool {
         self.mio.is_none() & self.wakers.is_empty()
     }
 }
@@ -84,6 +85,11 @@ impl Connection {
             spinner.hit();
             engine.stats_mut().poll_hits += 1;
         }
+        if options.nonblocking
+            && let Some(shm) = engine.link().unwrapped_shm()
+        {
+            self.next_place.store(shm.next_place(len), Relaxed);
+        }
         let has_news = engine.has_changed();
         inner.reads_in_a_row = inner.reads_in_a_row.saturating_add(1);
         inner.calls = inner.calls.wrapping_add(1);
@@ -91,6 +97,14 @@ impl Connection {
             self.finish_rare_call(inner);
         }
         len
+    }
+
+    /// Lets a poller overlap the cache misses of many connections.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        if let Some(waiter) = self.waiter.get() {
+            waiter.prefetch(self.next_place.load(Relaxed));
+        }
     }
 
     #[inline(never)]

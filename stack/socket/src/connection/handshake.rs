@@ -97,6 +97,7 @@ impl Connection {
             is_inheritable: settings.inheritable == Some(true),
             is_shared: false.into(),
             version: AtomicU32::new(0),
+            next_place: AtomicU32::new(0),
             waiter: OnceLock::new(),
             background: Home::new(background),
             id,

@@ -34,6 +34,8 @@ pub(crate) struct Connection {
     inner: Mutex<Inner>,
     /// Changes when something happens that spinning threads cannot see in the fabric.
     version: AtomicU32,
+    /// Where the next message was last expected on `shm`. It is only a hint.
+    next_place: AtomicU32,
     /// Set on `shm` once the connection is made.
     pub waiter: OnceLock<Waiter>,
     background: Home,

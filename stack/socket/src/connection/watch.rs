@@ -10,6 +10,7 @@ use std::task::Waker;
 use super::{Connection, Inner};
 use crate::Readiness;
 use crate::background::Watch;
+use crate::engine::Engine;
 use crate::readiness::ARRIVAL;
 
 impl Inner {
@@ -32,6 +33,12 @@ impl Connection {
     #[inline]
     pub fn poll_ready(&self, interest: Readiness) -> Readiness {
         let Ok(mut inner) = self.lock() else { return Readiness::all() };
+        if interest == Readiness::READ
+            && inner.is_unwatched()
+            && let Some(is_readable) = inner.open().and_then(Engine::poll_express)
+        {
+            return if is_readable { interest } else { Readiness::empty() };
+        }
         if let Some(engine) = inner.open() {
             engine.progress_towards(interest);
         }

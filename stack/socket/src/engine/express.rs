@@ -68,16 +68,31 @@ impl Engine {
         Some(needs_room)
     }
 
-    /// With `just_one`, it does not look for a second message.
     #[inline(always)]
-    pub(crate) fn read_express(&mut self, into: &mut [u8], just_one: bool) -> Express {
-        let is_plain = self.is_plain()
+    fn reads_plainly(&self) -> bool {
+        self.is_plain()
             && self.buffered_len() == 0
             && self.state.protocol.sink.is_plain()
             && !(self.state.unread.shut
                 || self.state.resize.is_pending()
-                || self.state.sending.is_stalled());
-        if !is_plain {
+                || self.state.sending.is_stalled())
+    }
+
+    /// Whether a read would find something, if a look at the ring can tell.
+    #[inline(always)]
+    pub(crate) fn poll_express(&mut self) -> Option<bool> {
+        let reads_plainly = self.reads_plainly();
+        let shm = self.link.unwrapped_shm().filter(|_| reads_plainly)?;
+        match shm.peek() {
+            Ok(next) => Header::parse_plain_data(&next.head, next.len).map(|_| true),
+            Err(is_drained) => is_drained.then_some(false),
+        }
+    }
+
+    /// With `just_one`, it does not look for a second message.
+    #[inline(always)]
+    pub(crate) fn read_express(&mut self, into: &mut [u8], just_one: bool) -> Express {
+        if !self.reads_plainly() {
             return Express::Declined;
         }
         let (mut filled, is_drained) = self.take_plain(into, just_one);

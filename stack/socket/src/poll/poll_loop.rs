@@ -22,6 +22,12 @@ const GROUP: u64 = u64::MAX - 1;
 /// Sources polled between two looks at the clock.
 const POLLS_PER_CLOCK: usize = 32;
 
+/// A message is fetched from the peer's cache while so many sources before it are served.
+const PREFETCH_AHEAD: usize = 3;
+
+/// A new source is taken to be busy, unless so many are that a turn would be slow.
+const MAX_NEWCOMERS: usize = 128;
+
 /// While the loop spins, the kernel is asked this often about doorbells and other descriptors.
 const KERNEL_INTERVAL: Duration = Duration::from_micros(20);
 
@@ -142,7 +148,9 @@ impl<T> PollLoop<T> {
             doorbell: None,
             busy_since: None,
         });
-        self.make_busy(key);
+        if self.busy.len() < MAX_NEWCOMERS || !self.arm(key) {
+            self.make_busy(key);
+        }
         Ok(key)
     }
 
@@ -177,9 +185,10 @@ impl<T> PollLoop<T> {
     pub fn set_interest(&mut self, key: Key, interest: Readiness) -> io::Result<()> {
         let entry = self.entries.get_mut(key.index as usize).filter(|entry| entry.key == key);
         let entry = entry.ok_or(io::ErrorKind::NotFound)?;
-        if mem::replace(&mut entry.interest, interest) != interest
-            && let Source::Fd(fd) = &entry.source
-        {
+        if mem::replace(&mut entry.interest, interest) == interest {
+            return Ok(());
+        }
+        if let Source::Fd(fd) = &entry.source {
             epoll::modify(&self.epoll, fd, key.event_data(), to_epoll(interest))?;
         }
         self.make_busy(key);
@@ -286,6 +295,11 @@ impl<T> PollLoop<T> {
         }
         let (now, mut calls, mut index) = (self.now, 0, 0);
         while let Some(&key) = self.busy.get(index) {
+            if let Some(&later) = self.busy.get(index + PREFETCH_AHEAD)
+                && let Some(Entry { source: Source::Stream(stream), .. }) = self.entry(later)
+            {
+                stream.connection().prefetch();
+            }
             let stays = match self.entry(key) {
                 None => false,
                 Some(entry) => {
