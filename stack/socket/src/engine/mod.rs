@@ -196,10 +196,11 @@ impl Engine {
         (self.unread_len(), self.staged.len() + self.unsent_loan_len())
     }
 
-    /// Grows whenever there is more to read.
+    /// Grows whenever there is more to read, be it the end of the stream.
     pub(crate) fn arrivals(&self) -> u64 {
-        let stats = &self.state.stats;
-        stats.received.total() + stats.messages_received.of(Mid::SRC_AVAIL)
+        let State { stats, protocol, failure, unread, .. } = &self.state;
+        let ended = protocol.sink.is_ended() || failure.is_some() || unread.shut;
+        stats.received.total() + stats.messages_received.of(Mid::SRC_AVAIL) + u64::from(ended)
     }
 
     /// Whether something must still be sent or finished, even if no call comes.
