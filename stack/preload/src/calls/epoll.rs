@@ -1,0 +1,151 @@
+//! The `epoll` calls.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{ptr, slice};
+
+use libc::{epoll_event, sigset_t, timespec};
+
+use super::poll::{duration, milliseconds};
+use super::{attempt, descriptors, on_socket};
+use crate::epoll::{Epoll, remove_marker};
+use crate::guard;
+use crate::real;
+use crate::table::{self, Entry, Kind};
+use crate::wait::{Deadline, cancel};
+
+unsafe fn created(fd: c_int) -> c_int {
+    if fd >= 0 {
+        descriptors::track(fd, || Some(Entry::Epoll(Arc::default())));
+    }
+    descriptors::place_if_ours(fd)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn epoll_create(size: c_int) -> c_int {
+    created(real::epoll_create(size))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn epoll_create1(flags: c_int) -> c_int {
+    created(real::epoll_create1(flags))
+}
+
+/// A set may have been made where the library could not see it: before `exec`, or by a raw call.
+fn is_epoll(fd: c_int) -> bool {
+    std::fs::read_link(format!("/proc/self/fd/{fd}"))
+        .is_ok_and(|to| to.as_os_str() == "anon_inode:[eventpoll]")
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn epoll_ctl(
+    set: c_int,
+    operation: c_int,
+    fd: c_int,
+    event: *mut epoll_event,
+) -> c_int {
+    let ours = on_socket(fd, |socket| {
+        if table::kind(set) == Kind::Unknown && is_epoll(set) {
+            table::insert(set, Entry::Epoll(Arc::default()));
+        }
+        let request =
+            (operation != libc::EPOLL_CTL_DEL && !event.is_null()).then(|| event.read_unaligned());
+        table::with_epoll(set, |epoll| epoll.control(set, operation, (socket, fd), request))
+            .map(|()| 0)
+    });
+    let status = ours.unwrap_or_else(|| real::epoll_ctl(set, operation, fd, event));
+    if status == 0 && table::kind(fd) == Kind::Epoll {
+        let _ = guard::enter(|| {
+            table::with_epoll(set, |outer| {
+                if operation == libc::EPOLL_CTL_DEL {
+                    outer.remove_member(fd);
+                    return Ok(());
+                }
+                table::with_epoll(fd, |member| outer.add_member(member, fd))
+            })
+        });
+    }
+    status
+}
+
+unsafe fn wait(
+    set: c_int,
+    (events, room): (*mut epoll_event, c_int),
+    timeout: Option<Duration>,
+    mask: *const sigset_t,
+    real: impl FnOnce() -> c_int,
+) -> c_int {
+    if table::kind(set) != Kind::Epoll || events.is_null() || room <= 0 || guard::is_inside() {
+        return real();
+    }
+    cancel::point();
+    let mut deadline = Deadline::after(timeout);
+    let mut ours = |may_pass| {
+        attempt(|| {
+            let events = slice::from_raw_parts_mut(events, room as usize);
+            let wait = |epoll: &Arc<Epoll>| {
+                epoll.wait(set, events, &mut deadline, mask.as_ref(), may_pass)
+            };
+            Ok(table::with_epoll(set, wait)? as c_int)
+        })
+    };
+    if let Some(count) = ours(true) {
+        return count;
+    }
+    let reported = real();
+    let _ = guard::enter(|| {
+        table::with_epoll(set, |epoll| {
+            epoll.passed();
+            Ok(())
+        })
+    });
+    if reported <= 0 {
+        return reported;
+    }
+    match remove_marker(slice::from_raw_parts_mut(events, reported as usize)) {
+        // Another thread has given the library a part in the set.
+        0 => ours(false).unwrap_or_else(|| super::fail(libc::EBADF)),
+        count => count as c_int,
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn epoll_wait(
+    set: c_int,
+    events: *mut epoll_event,
+    room: c_int,
+    timeout: c_int,
+) -> c_int {
+    wait(set, (events, room), milliseconds(timeout), ptr::null(), || {
+        real::epoll_wait(set, events, room, timeout)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn epoll_pwait(
+    set: c_int,
+    events: *mut epoll_event,
+    room: c_int,
+    timeout: c_int,
+    mask: *const sigset_t,
+) -> c_int {
+    wait(set, (events, room), milliseconds(timeout), mask, || {
+        real::epoll_pwait(set, events, room, timeout, mask)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn epoll_pwait2(
+    set: c_int,
+    events: *mut epoll_event,
+    room: c_int,
+    timeout: *const timespec,
+    mask: *const sigset_t,
+) -> c_int {
+    let real = || real::epoll_pwait2(set, events, room, timeout, mask);
+    match duration(timeout) {
+        Ok(timeout) => wait(set, (events, room), timeout, mask, real),
+        Err(_) => real(),
+    }
+}

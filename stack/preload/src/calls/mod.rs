@@ -1,0 +1,136 @@
+//! The functions that replace the C library's.
+//!
+//! Each has the contract of its C namesake, which is what makes its use of the caller's pointers,
+//! and its call of the real function, sound. A real function may unwind, so no frame here holds
+//! anything that needs a drop while it calls one.
+
+#![allow(unsafe_op_in_unsafe_fn, reason = "the one reason above holds for every operation")]
+
+mod connections;
+mod descriptors;
+mod epoll;
+mod options;
+mod passing;
+mod poll;
+mod receive;
+mod send;
+mod splice;
+mod stdio;
+mod threads;
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use libc::iovec;
+use smallvec::SmallVec;
+
+use crate::carrier::Direction;
+use crate::guard::{self, Outcome, Stop};
+use crate::socket::Socket;
+use crate::table::{self, Kind};
+use crate::transfer::{self, Progress};
+use crate::wait::cancel;
+
+unsafe extern "C" {
+    /// Ends a fortified program whose buffer is too short.
+    safe fn __chk_fail() -> !;
+}
+
+fn fail<T: From<i8>>(code: c_int) -> T {
+    guard::set_errno(code);
+    T::from(-1)
+}
+
+/// Runs `ours` inside the library. `None` leaves the call to the kernel.
+#[inline(always)]
+fn attempt<T: From<i8>>(mut ours: impl FnMut() -> Outcome<T>) -> Option<T> {
+    loop {
+        match guard::enter(&mut ours) {
+            Ok(result) => return Some(result),
+            Err(Stop::Errno(code)) => return Some(fail(code)),
+            Err(Stop::Kernel) => return None,
+            Err(Stop::Restart) => cancel::point(),
+        }
+    }
+}
+
+/// As [`attempt`], if `fd` is a socket of the table.
+#[inline(always)]
+fn on_socket<T: From<i8>>(
+    fd: c_int,
+    mut ours: impl FnMut(&Arc<Socket>) -> Outcome<T>,
+) -> Option<T> {
+    if table::kind(fd) != Kind::Socket {
+        return None;
+    }
+    attempt(|| table::with_socket(fd, &mut ours))
+}
+
+/// Keeps the books after a call that the kernel has made, if `fd` is a socket of the table.
+#[inline]
+fn after(fd: c_int, work: impl FnOnce(&Arc<Socket>)) {
+    if table::kind(fd) == Kind::Socket {
+        let _ = guard::enter(|| {
+            table::with_socket(fd, |socket| {
+                work(socket);
+                Ok(())
+            })
+        });
+    }
+}
+
+/// A call that moves bytes on `fd`. With MSG_PEEK among `flags`, none leave the stream.
+#[inline(always)]
+fn transfer(
+    (fd, direction, flags): (c_int, Direction, c_int),
+    mut ours: impl FnMut(&Arc<Socket>, &mut Progress) -> Outcome<usize>,
+    real: impl FnOnce() -> isize,
+) -> isize {
+    if table::kind(fd) != Kind::Socket {
+        return real();
+    }
+    cancel::point();
+    let (mut progress, mut is_carried) = (Progress::default(), false);
+    let carried = on_socket(fd, |socket| match ours(socket, &mut progress) {
+        Err(Stop::Kernel) => {
+            is_carried = socket.carrier().is_some();
+            Err(Stop::Kernel)
+        }
+        outcome => outcome.map(|count| count as isize),
+    });
+    carried.unwrap_or_else(|| {
+        let count = real();
+        if is_carried {
+            let moved = if flags & libc::MSG_PEEK == 0 { count.max(0) as usize } else { 0 };
+            after(fd, |socket| transfer::passed(socket, direction, moved));
+        }
+        count
+    })
+}
+
+/// The caller's vectors that are not empty, each made into a slice by `make`.
+#[inline(always)]
+unsafe fn slices<T>(
+    vectors: *const iovec,
+    count: usize,
+    make: impl Fn(*mut u8, usize) -> T,
+) -> Outcome<SmallVec<[T; 4]>> {
+    if count > libc::UIO_MAXIOV as usize {
+        return Err(Stop::Errno(libc::EINVAL));
+    }
+    if vectors.is_null() && count > 0 {
+        return Err(Stop::Errno(libc::EFAULT));
+    }
+    let mut slices = SmallVec::new();
+    for vector in (0..count).map(|index| *vectors.add(index)).filter(|vector| vector.iov_len > 0) {
+        if vector.iov_base.is_null() || vector.iov_len > isize::MAX as usize {
+            return Err(Stop::Errno(libc::EFAULT));
+        }
+        slices.push(make(vector.iov_base.cast(), vector.iov_len));
+    }
+    Ok(slices)
+}
+
+fn is_carried(fd: c_int) -> bool {
+    on_socket(fd, |socket| socket.carried(|_| Ok(0))).is_some()
+}

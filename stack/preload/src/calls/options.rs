@@ -1,0 +1,154 @@
+//! Socket options and `ioctl`. The kernel's socket checks and keeps all that it knows.
+
+use std::ffi::{c_int, c_ulong, c_void};
+use std::ops::RangeInclusive;
+use std::ptr;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET, socklen_t};
+
+use super::{after, on_socket};
+use crate::carrier::Query;
+use crate::guard::{Outcome, Stop};
+use crate::real;
+use crate::socket::Socket;
+
+const SDP_ZCOPY_THRESH: c_int = 80;
+const SDP_LAST_BIND_ERR: c_int = 81;
+/// Zero, for never, is allowed too.
+const ZCOPY_THRESHOLDS: RangeInclusive<c_int> = 1024..=1 << 20;
+
+const SIOCATMARK: c_ulong = 0x8905;
+const SIOCOUTQNSD: c_ulong = 0x894B;
+
+/// Programs that open SDP's families also use its protocol, 0, or its family as a level.
+fn usual_level(fd: c_int, level: c_int, name: c_int) -> c_int {
+    let usual = match (level, name) {
+        (0, libc::TCP_NODELAY | libc::TCP_MAXSEG) => IPPROTO_TCP,
+        (27 | 28, libc::SO_KEEPALIVE) => SOL_SOCKET,
+        _ => return level,
+    };
+    on_socket(fd, |socket| Ok(if socket.asked_for_sdp { usual } else { level })).unwrap_or(level)
+}
+
+fn set_zcopy_threshold(socket: &Socket, fd: c_int, threshold: c_int) -> Outcome<c_int> {
+    if threshold != 0 && !ZCOPY_THRESHOLDS.contains(&threshold) {
+        return Err(Stop::Errno(libc::EINVAL));
+    }
+    socket.notes(|notes| notes.zcopy_threshold = Some(threshold));
+    options_changed(socket, fd);
+    Ok(0)
+}
+
+fn options_changed(socket: &Socket, fd: c_int) {
+    if let Some(carrier) = &*socket.carrier() {
+        carrier.options_changed(socket, fd);
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn setsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    len: socklen_t,
+) -> c_int {
+    let level = usual_level(fd, level, name);
+    if (level, name) == (IPPROTO_TCP, SDP_ZCOPY_THRESH)
+        && !value.is_null()
+        && len as usize >= size_of::<c_int>()
+    {
+        let threshold = value.cast::<c_int>().read_unaligned();
+        if let Some(status) = on_socket(fd, |socket| set_zcopy_threshold(socket, fd, threshold)) {
+            return status;
+        }
+    }
+    let status = real::setsockopt(fd, level, name, value, len);
+    match (level, name) {
+        _ if status != 0 => {}
+        (SOL_SOCKET, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO) => {
+            after(fd, |socket| socket.expect_timeouts())
+        }
+        (SOL_SOCKET, libc::SO_LINGER | libc::SO_OOBINLINE | libc::SO_KEEPALIVE)
+        | (IPPROTO_TCP, libc::TCP_KEEPIDLE) => {
+            after(fd, |socket| options_changed(socket, fd));
+        }
+        _ => {}
+    }
+    status
+}
+
+fn ask(socket: &Socket, query: Query) -> Outcome<c_int> {
+    socket.carried(|carrier| carrier.query(socket, query))
+}
+
+fn own_option(socket: &Socket, level: c_int, name: c_int) -> Outcome<c_int> {
+    match (level, name) {
+        (SOL_SOCKET, libc::SO_ERROR) => ask(socket, Query::Error),
+        (SOL_SOCKET, libc::SO_ACCEPTCONN) => ask(socket, Query::IsListening),
+        (IPPROTO_TCP, libc::TCP_MAXSEG) => ask(socket, Query::SegmentSize),
+        (IPPROTO_TCP, SDP_ZCOPY_THRESH) => {
+            Ok(socket.notes(|notes| notes.zcopy_threshold.unwrap_or(0)))
+        }
+        (IPPROTO_TCP, SDP_LAST_BIND_ERR) => Ok(-socket.notes(|notes| notes.bind_error)),
+        _ => Err(Stop::Kernel),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn getsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    len: *mut socklen_t,
+) -> c_int {
+    let level = usual_level(fd, level, name);
+    let ours = on_socket(fd, |socket| {
+        let len = len.as_mut().filter(|_| !value.is_null()).ok_or(Stop::Kernel)?;
+        let bytes = own_option(socket, level, name)?.to_ne_bytes();
+        *len = bytes.len().min(*len as usize) as socklen_t;
+        ptr::copy_nonoverlapping(bytes.as_ptr(), value.cast(), *len as usize);
+        Ok(0)
+    });
+    let status = ours.unwrap_or_else(|| real::getsockopt(fd, level, name, value, len));
+    if (status, level, name) == (0, IPPROTO_TCP, libc::TCP_INFO) && *len > 0 {
+        // The state is the first byte. The counters are those of the kernel's socket.
+        after(fd, |socket| {
+            if let Ok(state) = ask(socket, Query::TcpState) {
+                *value.cast() = state as u8;
+            }
+        });
+    }
+    status
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    let number = argument.cast::<c_int>();
+    // The kernel too looks only at the low half.
+    let low_half = c_ulong::from(request as u32);
+    let query = match low_half {
+        libc::FIONREAD => Some(Query::Unread),
+        libc::TIOCOUTQ | SIOCOUTQNSD => Some(Query::Unsent),
+        SIOCATMARK => Some(Query::AtMark),
+        _ => None,
+    };
+    let ours = query.filter(|_| !number.is_null()).and_then(|query| {
+        on_socket(fd, |socket| {
+            number.write_unaligned(ask(socket, query)?);
+            Ok(0)
+        })
+    });
+    let status = ours.unwrap_or_else(|| real::ioctl(fd, request, argument));
+    if (status, low_half) == (0, libc::FIONBIO) {
+        after(fd, |socket| socket.set_nonblocking(number.read_unaligned() != 0));
+    }
+    status
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn sockatmark(fd: c_int) -> c_int {
+    let mut at_mark: c_int = 0;
+    if ioctl(fd, SIOCATMARK, (&raw mut at_mark).cast()) == 0 { at_mark } else { -1 }
+}

@@ -1,0 +1,218 @@
+//! `read` and its family.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::io::IoSliceMut;
+use std::slice;
+use std::sync::Arc;
+
+use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
+
+use super::{__chk_fail, is_carried, passing, slices, transfer};
+use crate::carrier::Direction::In;
+use crate::guard::Outcome;
+use crate::real;
+use crate::socket::Socket;
+use crate::transfer::{self as stream, Progress};
+use crate::wait::Deadline;
+
+/// The most that one call with MSG_TRUNC discards.
+const LONGEST_DISCARD: usize = 1 << 20;
+
+#[inline(always)]
+unsafe fn scatter(
+    socket: &Arc<Socket>,
+    fd: c_int,
+    (vectors, count): (*const iovec, usize),
+    flags: c_int,
+    progress: &mut Progress,
+) -> Outcome<usize> {
+    if flags & libc::MSG_TRUNC != 0 {
+        let len =
+            (0..count).map(|index| (*vectors.add(index)).iov_len).fold(0, usize::saturating_add);
+        return discard(socket, fd, len, flags, progress);
+    }
+    let slice = |base, len| IoSliceMut::new(slice::from_raw_parts_mut(base, len));
+    stream::recv(socket, fd, &mut slices(vectors, count, slice)?, flags, progress)
+}
+
+#[cold]
+fn discard(
+    socket: &Arc<Socket>,
+    fd: c_int,
+    len: usize,
+    flags: c_int,
+    progress: &mut Progress,
+) -> Outcome<usize> {
+    let mut bin = vec![0; len.min(LONGEST_DISCARD)];
+    stream::recv(socket, fd, &mut [IoSliceMut::new(&mut bin)][..len.min(1)], flags, progress)
+}
+
+#[inline(always)]
+unsafe fn into_buffer(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: c_int,
+    real: impl FnOnce() -> isize,
+) -> isize {
+    let vector = iovec { iov_base: buffer, iov_len: len };
+    transfer(
+        (fd, In, flags),
+        |socket, progress| scatter(socket, fd, (&vector, 1), flags, progress),
+        real,
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
+    into_buffer(fd, buffer, len, 0, || real::read(fd, buffer, len))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn recv(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: c_int,
+) -> isize {
+    into_buffer(fd, buffer, len, flags, || real::recv(fd, buffer, len, flags))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn recvfrom(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: c_int,
+    from: *mut sockaddr,
+    from_len: *mut socklen_t,
+) -> isize {
+    let vector = iovec { iov_base: buffer, iov_len: len };
+    let ours = |socket: &_, progress: &mut _| {
+        let count = scatter(socket, fd, (&vector, 1), flags, progress)?;
+        // A stream names no sender.
+        if !from.is_null() && !from_len.is_null() {
+            *from_len = 0;
+        }
+        Ok(count)
+    };
+    transfer((fd, In, flags), ours, || real::recvfrom(fd, buffer, len, flags, from, from_len))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
+    let ours =
+        |socket: &_, progress: &mut _| scatter(socket, fd, (vectors, count as usize), 0, progress);
+    transfer((fd, In, 0), ours, || real::readv(fd, vectors, count))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn preadv2(
+    fd: c_int,
+    vectors: *const iovec,
+    count: c_int,
+    at: off_t,
+    how: c_int,
+) -> isize {
+    let real = || real::preadv2(fd, vectors, count, at, how);
+    if at != -1 {
+        return real();
+    }
+    let flags = if how & libc::RWF_NOWAIT != 0 { libc::MSG_DONTWAIT } else { 0 };
+    transfer(
+        (fd, In, 0),
+        |socket, progress| scatter(socket, fd, (vectors, count as usize), flags, progress),
+        real,
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn preadv64v2(
+    fd: c_int,
+    vectors: *const iovec,
+    count: c_int,
+    at: off_t,
+    how: c_int,
+) -> isize {
+    preadv2(fd, vectors, count, at, how)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
+    let real = || passing::receive(message, || real::recvmsg(fd, message, flags));
+    if message.is_null() {
+        return real();
+    }
+    let ours = |socket: &_, progress: &mut _| {
+        let message = &mut *message;
+        let count = scatter(socket, fd, (message.msg_iov, message.msg_iovlen), flags, progress)?;
+        (message.msg_namelen, message.msg_controllen) = (0, 0);
+        message.msg_flags = flags & libc::MSG_OOB;
+        Ok(count)
+    };
+    transfer((fd, In, flags), ours, real)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn recvmmsg(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    timeout: *mut timespec,
+) -> c_int {
+    if messages.is_null() || !is_carried(fd) {
+        return real::recvmmsg(fd, messages, count, flags, timeout);
+    }
+    let mut deadline = Deadline::after(super::poll::duration(timeout).unwrap_or_default());
+    deadline.left();
+    let mut done = 0;
+    while done < count.min(libc::UIO_MAXIOV as c_uint) as c_int {
+        let message = &mut *messages.add(done as usize);
+        let hurry =
+            if done > 0 && flags & libc::MSG_WAITFORONE != 0 { libc::MSG_DONTWAIT } else { 0 };
+        match recvmsg(fd, &mut message.msg_hdr, flags & !libc::MSG_WAITFORONE | hurry) {
+            ..0 => return if done > 0 { done } else { -1 },
+            len => message.msg_len = len as c_uint,
+        }
+        done += 1;
+        if deadline.has_passed() {
+            break;
+        }
+    }
+    done
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn __read_chk(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    room: usize,
+) -> isize {
+    if len > room { __chk_fail() } else { read(fd, buffer, len) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn __recv_chk(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    room: usize,
+    flags: c_int,
+) -> isize {
+    if len > room { __chk_fail() } else { recv(fd, buffer, len, flags) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn __recvfrom_chk(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    room: usize,
+    flags: c_int,
+    from: *mut sockaddr,
+    from_len: *mut socklen_t,
+) -> isize {
+    if len > room { __chk_fail() } else { recvfrom(fd, buffer, len, flags, from, from_len) }
+}

@@ -1,0 +1,150 @@
+//! What moves a socket's bytes when the kernel does not, or not alone.
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::io::{IoSlice, IoSliceMut};
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::RawFd;
+use std::task::Waker;
+
+use crate::guard::{Outcome, Stop};
+use crate::socket::Socket;
+
+bitflags::bitflags! {
+    /// The events of `poll`, which `epoll` shares.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Events: u32 {
+        const IN = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
+        const OUT = (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
+        const PRI = libc::EPOLLPRI as u32;
+        const RDHUP = libc::EPOLLRDHUP as u32;
+        const ERR = libc::EPOLLERR as u32;
+        const HUP = libc::EPOLLHUP as u32;
+    }
+}
+
+impl Events {
+    /// What is reported to a program that asks for `bits`.
+    #[inline]
+    pub fn asked(bits: u32) -> Self {
+        Self::from_bits_truncate(bits) | Self::ERR | Self::HUP
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    In,
+    Out,
+}
+
+impl Direction {
+    pub fn events(self) -> Events {
+        if self == Self::In { Events::IN } else { Events::OUT }
+    }
+}
+
+/// A number that `ioctl` or `getsockopt` asks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Query {
+    Unread,
+    Unsent,
+    AtMark,
+    /// The pending error, which asking clears.
+    Error,
+    IsListening,
+    SegmentSize,
+    /// As `tcpi_state`.
+    TcpState,
+}
+
+/// A way for a descriptor to go where the library cannot see its calls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    Stdio,
+    Passing,
+}
+
+/// All methods are called inside the library, and none may wait: `EAGAIN` makes the caller wait for
+/// readiness and try again. [`Stop::Kernel`] leaves a call to the kernel's socket.
+pub trait Carrier: Any + Send + Sync {
+    /// Of `flags`, MSG_PEEK and MSG_OOB are for the carrier. No slice is empty.
+    fn recv(&self, _: &Socket, _fd: RawFd, _: &mut [IoSliceMut], _flags: c_int) -> Outcome<usize> {
+        Err(Stop::Kernel)
+    }
+
+    /// Of `flags`, MSG_OOB is for the carrier. No slice is empty.
+    fn send(&self, _: &Socket, _fd: RawFd, _: &[IoSlice], _flags: c_int) -> Outcome<usize> {
+        Err(Stop::Kernel)
+    }
+
+    /// Follows each `recv` or `send` that was left to the kernel, with the stream bytes it moved.
+    fn passed(&self, _: &Socket, _: Direction, _count: usize) {}
+
+    /// The events to ask the kernel's socket for. If it is asked at all, its ERR and HUP count too.
+    /// After a change, call [`Socket::rerouted`].
+    fn kernel_events(&self) -> Events {
+        Events::empty()
+    }
+
+    /// The other events, without a system call. It may give more than `interest`.
+    fn poll(&self, socket: &Socket, interest: Events) -> Events;
+
+    /// As [`poll`](Self::poll). If none of `interest` is ready, `waker` is woken when some may be.
+    fn arm(&self, socket: &Socket, interest: Events, waker: &Waker) -> Events;
+
+    fn disarm(&self, waker: &Waker);
+
+    /// Whether events may come soon enough for spinning to pay.
+    fn rewards_spinning(&self) -> bool {
+        false
+    }
+
+    /// A descriptor that becomes readable when armed wakers may be due. After a change, call
+    /// [`Socket::rerouted`].
+    fn doorbell(&self) -> Option<RawFd> {
+        None
+    }
+
+    fn answer_doorbell(&self, _hung_up: bool) {}
+
+    /// A count that changes whenever an edge-triggered poller should hear of input again. `waker`
+    /// is woken at its next change.
+    fn arrivals(&self, _waker: Option<&Waker>) -> u64 {
+        0
+    }
+
+    fn shutdown(&self, _: &Socket, _fd: RawFd, _: Shutdown) -> Outcome<()> {
+        Err(Stop::Kernel)
+    }
+
+    fn query(&self, _: &Socket, _: Query) -> Outcome<c_int> {
+        Err(Stop::Kernel)
+    }
+
+    fn local_addr(&self, _: &Socket) -> Outcome<SocketAddr> {
+        Err(Stop::Kernel)
+    }
+
+    fn peer_addr(&self, _: &Socket) -> Outcome<SocketAddr> {
+        Err(Stop::Kernel)
+    }
+
+    /// The program has set an option that a stream has too. The kernel's socket has its value.
+    fn options_changed(&self, _: &Socket, _fd: RawFd) {}
+
+    /// An error stops the call that would take the descriptor there.
+    fn leave(&self, _: &Socket, _fd: RawFd, exit: Exit) -> Outcome<()> {
+        let call = match exit {
+            Exit::Stdio => "used through stdio",
+            Exit::Passing => "passed to another process",
+        };
+        let reason = format!("a native SDP socket cannot be {call}");
+        Err(std::io::Error::new(std::io::ErrorKind::Unsupported, reason).into())
+    }
+
+    /// This process's last descriptor is about to be closed, or has been replaced.
+    fn closing(&self, _: &Socket, _fd: RawFd) {}
+
+    /// Called in a forked child.
+    fn forked(&self) {}
+}

@@ -1,0 +1,104 @@
+//! Calls on the kernel's side of a socket. None waits, and none is a cancellation point.
+
+use std::ffi::c_int;
+use std::io::{IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::time::Duration;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use rustix::net::{self, RecvFlags, SendFlags, sockopt};
+
+use crate::carrier::Direction;
+use crate::guard::Outcome;
+use crate::real;
+
+/// One of the program's descriptors, which is not negative.
+pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: it goes only to system calls that the program asked for. If the program closes it
+    // meanwhile, they fare as its own would.
+    unsafe { BorrowedFd::borrow_raw(fd) }
+}
+
+pub fn is_nonblocking(fd: RawFd) -> bool {
+    fcntl_getfl(borrow(fd)).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
+}
+
+pub fn is_readable(fd: RawFd) -> bool {
+    let fd = borrow(fd);
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+}
+
+pub fn local_addr(fd: RawFd) -> Outcome<SocketAddr> {
+    Ok(net::getsockname(borrow(fd))?.try_into()?)
+}
+
+pub fn peer_addr(fd: RawFd) -> Option<SocketAddr> {
+    net::getpeername(borrow(fd)).ok()??.try_into().ok()
+}
+
+/// SO_RCVTIMEO or SO_SNDTIMEO.
+pub fn timeout(fd: RawFd, direction: Direction) -> Option<Duration> {
+    let which =
+        if direction == Direction::In { sockopt::Timeout::Recv } else { sockopt::Timeout::Send };
+    sockopt::socket_timeout(borrow(fd), which).ok()?
+}
+
+/// Starts to connect, even if the socket is a blocking one.
+pub fn start_connecting(fd: RawFd, to: SocketAddr) -> rustix::io::Result<()> {
+    let (fd, flags) = (borrow(fd), fcntl_getfl(borrow(fd))?);
+    fcntl_setfl(fd, flags | OFlags::NONBLOCK)?;
+    let outcome = net::connect(fd, &to);
+    fcntl_setfl(fd, flags)?;
+    outcome
+}
+
+pub fn recv(fd: RawFd, into: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
+    let flags = RecvFlags::from_bits_retain(flags as u32) | RecvFlags::DONTWAIT;
+    Ok(net::recvmsg(borrow(fd), into, &mut Default::default(), flags)?.bytes)
+}
+
+pub fn send(fd: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
+    let flags = SendFlags::from_bits_retain(flags as u32) | SendFlags::DONTWAIT;
+    Ok(net::sendmsg(borrow(fd), from, &mut Default::default(), flags | SendFlags::NOSIGNAL)?)
+}
+
+/// The options that an accepted socket has from its listener, as far as programs notice.
+const INHERITED: [(c_int, c_int); 13] = [
+    (SOL_SOCKET, libc::SO_REUSEADDR),
+    (SOL_SOCKET, libc::SO_REUSEPORT),
+    (SOL_SOCKET, libc::SO_KEEPALIVE),
+    (SOL_SOCKET, libc::SO_LINGER),
+    (SOL_SOCKET, libc::SO_OOBINLINE),
+    (SOL_SOCKET, libc::SO_RCVTIMEO),
+    (SOL_SOCKET, libc::SO_SNDTIMEO),
+    (SOL_SOCKET, libc::SO_RCVBUF),
+    (SOL_SOCKET, libc::SO_SNDBUF),
+    (IPPROTO_TCP, libc::TCP_NODELAY),
+    (IPPROTO_TCP, libc::TCP_CORK),
+    (IPPROTO_TCP, libc::TCP_KEEPIDLE),
+    (IPPROTO_TCP, libc::TCP_KEEPINTVL),
+];
+
+/// Gives the new socket `to` the options that the program has set on `from`.
+pub fn copy_options(from: RawFd, to: RawFd) {
+    for (level, name) in INHERITED {
+        let read = |fd| {
+            let (mut value, mut len) = ([0 as c_int; 4], 16);
+            // SAFETY: the kernel writes at most `len` bytes.
+            unsafe { real::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len) };
+            (value, len)
+        };
+        let (mut value, len) = read(from);
+        if value != [0; 4] && value != read(to).0 {
+            // The kernel doubles these when they are set.
+            if level == SOL_SOCKET && matches!(name, libc::SO_RCVBUF | libc::SO_SNDBUF) {
+                value[0] /= 2;
+            }
+            // SAFETY: the kernel has just filled in that many bytes.
+            unsafe { real::setsockopt(to, level, name, value.as_ptr().cast(), len) };
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! An SDP stream as a socket's carrier.
+
+use std::ffi::c_int;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+
+use rustix::net::sockopt;
+use sockets_direct::{Readiness, SdpStream, State};
+
+use crate::carrier::{Carrier, Events, Query};
+use crate::guard::{Outcome, explain};
+use crate::kernel::borrow;
+use crate::socket::Socket;
+
+const UNCLAIMED: RawFd = -1;
+/// A doorbell that has hung up stays readable, and has no more to tell.
+const HUNG_UP: RawFd = -2;
+
+/// The header that shares each buffer with the payload.
+const HEADER_LEN: u32 = 16;
+
+const CLOSED: Readiness = Readiness::READ_CLOSED.union(Readiness::WRITE_CLOSED);
+
+const NAMES: [(Readiness, Events); 6] = [
+    (Readiness::READ, Events::IN),
+    (Readiness::WRITE, Events::OUT),
+    (Readiness::URGENT, Events::PRI),
+    (Readiness::READ_CLOSED, Events::RDHUP),
+    (Readiness::ERROR, Events::ERR),
+    (CLOSED, Events::HUP),
+];
+
+#[inline]
+fn events_of(ready: Readiness) -> Events {
+    NAMES.iter().filter(|(ours, _)| ready.contains(*ours)).map(|(_, theirs)| *theirs).collect()
+}
+
+fn readiness_of(events: Events) -> Readiness {
+    NAMES.iter().filter(|(_, theirs)| events.intersects(*theirs)).map(|(ours, _)| *ours).collect()
+}
+
+pub struct Link {
+    pub stream: SdpStream,
+    /// Claimed at the first sleep, and kept: each claim costs system calls.
+    doorbell: AtomicI32,
+}
+
+impl Link {
+    /// Gives `stream` the options of the kernel's socket.
+    pub fn new(stream: SdpStream, socket: &Socket, fd: RawFd) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        let link = Self { stream, doorbell: AtomicI32::new(UNCLAIMED) };
+        link.options_changed(socket, fd);
+        Ok(link)
+    }
+
+    fn apply_options(&self, socket: &Socket, fd: RawFd) -> io::Result<()> {
+        let (stream, fd) = (&self.stream, borrow(fd));
+        stream.set_linger(sockopt::socket_linger(fd)?)?;
+        stream.set_urgent_inline(sockopt::socket_oobinline(fd)?)?;
+        let keepalive = sockopt::socket_keepalive(fd)?.then(|| sockopt::tcp_keepidle(fd));
+        stream.set_keepalive(keepalive.transpose()?)?;
+        if let Some(threshold) = socket.notes(|notes| notes.zcopy_threshold) {
+            stream.set_zcopy_threshold((threshold > 0).then_some(threshold as usize))?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn recv_specially(&self, into: &mut [IoSliceMut], flags: c_int) -> io::Result<usize> {
+        let (stream, peeks) = (&self.stream, flags & libc::MSG_PEEK != 0);
+        let joined = match into {
+            _ if flags & libc::MSG_OOB != 0 => {
+                vec![if peeks { stream.peek_urgent() } else { stream.recv_urgent() }?]
+            }
+            [only] => return stream.peek(only),
+            _ => {
+                let room: usize = into.iter().map(|slice| slice.len()).sum();
+                let mut joined = vec![0; room.min(1 << 20)];
+                let len = stream.peek(&mut joined)?;
+                joined.truncate(len);
+                joined
+            }
+        };
+        joined.as_slice().read_vectored(into)
+    }
+
+    /// The last byte is the urgent one, so the others go first.
+    #[cold]
+    fn send_urgently(&self, from: &[IoSlice]) -> io::Result<usize> {
+        let mut stream = &self.stream;
+        match from {
+            [] => stream.write(&[]),
+            [only] if only.len() == 1 => stream.send_urgent(only[0]).map(|()| 1),
+            [only] => stream.write(&only[..only.len() - 1]),
+            [first, ..] => stream.write(first),
+        }
+    }
+}
+
+impl Carrier for Link {
+    fn recv(&self, _: &Socket, _: RawFd, into: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
+        let mut stream = &self.stream;
+        Ok(match into {
+            _ if flags & (libc::MSG_PEEK | libc::MSG_OOB) != 0 => self.recv_specially(into, flags),
+            [only] => stream.read(only),
+            _ => stream.read_vectored(into),
+        }?)
+    }
+
+    fn send(&self, _: &Socket, _: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
+        let mut stream = &self.stream;
+        Ok(match from {
+            _ if flags & libc::MSG_OOB != 0 => self.send_urgently(from),
+            [only] => stream.write(only),
+            _ => stream.write_vectored(from),
+        }?)
+    }
+
+    fn poll(&self, _: &Socket, interest: Events) -> Events {
+        // Asking about input alone leaves a long queue untouched.
+        let only_input = interest - Events::ERR - Events::HUP - Events::IN == Events::empty()
+            && interest.intersects(Events::IN);
+        events_of(self.stream.poll_ready(if only_input {
+            Readiness::READ
+        } else {
+            Readiness::all()
+        }))
+    }
+
+    fn arm(&self, _: &Socket, interest: Events, waker: &Waker) -> Events {
+        let mut wanted = readiness_of(interest);
+        loop {
+            let ready = self.stream.arm(wanted, waker);
+            if events_of(ready).intersects(interest) || !ready.intersects(wanted) {
+                return events_of(ready);
+            }
+            // One direction is closed, and a hang-up takes both.
+            wanted -= ready;
+        }
+    }
+
+    fn disarm(&self, waker: &Waker) {
+        self.stream.disarm(waker);
+    }
+
+    fn rewards_spinning(&self) -> bool {
+        true
+    }
+
+    fn doorbell(&self) -> Option<RawFd> {
+        if self.doorbell.load(Relaxed) == UNCLAIMED {
+            let claimed = self.stream.claim_doorbell().ok()??.as_raw_fd();
+            let _ = self.doorbell.compare_exchange(UNCLAIMED, claimed, Relaxed, Relaxed);
+        }
+        Some(self.doorbell.load(Relaxed)).filter(|fd| *fd >= 0)
+    }
+
+    fn answer_doorbell(&self, hung_up: bool) {
+        self.stream.answer_doorbell(hung_up);
+        if hung_up {
+            self.doorbell.store(HUNG_UP, Relaxed);
+        }
+    }
+
+    fn arrivals(&self, waker: Option<&Waker>) -> u64 {
+        waker.map_or_else(|| self.stream.arrivals(), |waker| self.stream.arm_for_arrival(waker))
+    }
+
+    fn shutdown(&self, _: &Socket, _: RawFd, how: Shutdown) -> Outcome<()> {
+        Ok(self.stream.shutdown(how)?)
+    }
+
+    fn query(&self, _: &Socket, query: Query) -> Outcome<c_int> {
+        let clamp = |count: usize| count.try_into().unwrap_or(c_int::MAX);
+        Ok(match query {
+            Query::Unread => clamp(self.stream.info()?.receive_queue),
+            Query::Unsent => clamp(self.stream.info()?.send_queue),
+            Query::AtMark => self.stream.at_mark()?.into(),
+            Query::Error => self.stream.take_error()?.as_ref().map_or(0, explain),
+            Query::IsListening => 0,
+            Query::SegmentSize => (self.stream.info()?.buffer_size - HEADER_LEN) as c_int,
+            // The kernel's numbers for ESTABLISHED, FIN_WAIT2, CLOSE_WAIT and CLOSE.
+            Query::TcpState => match self.stream.info()?.state {
+                State::Established => 1,
+                State::FinWait => 5,
+                State::CloseWait => 8,
+                _ => 7,
+            },
+        })
+    }
+
+    fn local_addr(&self, _: &Socket) -> Outcome<SocketAddr> {
+        Ok(self.stream.local_addr()?)
+    }
+
+    fn peer_addr(&self, _: &Socket) -> Outcome<SocketAddr> {
+        Ok(self.stream.peer_addr()?)
+    }
+
+    fn options_changed(&self, socket: &Socket, fd: RawFd) {
+        // It fails only for a stream that is lost, which the next call reports.
+        let _ = self.apply_options(socket, fd);
+    }
+
+    fn forked(&self) {
+        self.doorbell.store(UNCLAIMED, Relaxed);
+    }
+}

@@ -1,0 +1,89 @@
+//! The log, with libsdp's levels and destinations.
+
+use std::ffi::CString;
+use std::fmt::Display;
+use std::fs::OpenOptions;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use crate::table::{self, Kind};
+use crate::{config, kernel};
+
+#[derive(Clone, Copy)]
+pub enum Level {
+    /// Which rule applied.
+    Rule = 4,
+    /// One line for each listener and connection.
+    Connection = 7,
+    Warning = 8,
+    Error = 9,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Stderr,
+    Syslog,
+    File(PathBuf),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Log {
+    pub min_level: u8,
+    pub destination: Destination,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { min_level: Level::Error as u8, destination: Destination::Stderr }
+    }
+}
+
+pub fn is_on(level: Level) -> bool {
+    level as u8 >= config::get().log.min_level
+}
+
+pub fn write(level: Level, message: impl Display) {
+    if !is_on(level) {
+        return;
+    }
+    match &config::get().log.destination {
+        Destination::Stderr => to_stderr(message),
+        Destination::Syslog => {
+            let priority = match level {
+                Level::Error => libc::LOG_ERR,
+                Level::Warning => libc::LOG_WARNING,
+                Level::Connection | Level::Rule => libc::LOG_INFO,
+            };
+            let line = CString::new(line(message)).unwrap_or_default();
+            // SAFETY: the format takes one string.
+            unsafe { libc::syslog(priority, c"%s".as_ptr(), line.as_ptr()) };
+        }
+        Destination::File(path) => {
+            let mut options = OpenOptions::new();
+            options.append(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+            match options.open(path) {
+                Ok(file) => drop(rustix::io::write(file, line(message).as_bytes())),
+                Err(error) => {
+                    to_stderr(format_args!("{message} (cannot log to {}: {error})", path.display()))
+                }
+            }
+        }
+    }
+}
+
+pub fn to_stderr(message: impl Display) {
+    // A server may have put a client there.
+    if table::kind(libc::STDERR_FILENO) == Kind::Unknown {
+        let _ = rustix::io::write(kernel::borrow(libc::STDERR_FILENO), line(message).as_bytes());
+    }
+}
+
+fn line(message: impl Display) -> String {
+    let (program, pid) = (config::program(), std::process::id());
+    printable(&format!("sdp: {program}[{pid}]: {message}")) + "\n"
+}
+
+/// Keeps others' text to one line that cannot steer a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}

@@ -1,0 +1,130 @@
+//! The process as a whole: loading, and fork.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::mem::{self, ManuallyDrop};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use crate::epoll::Epoll;
+use crate::guard::{self, THREAD, lock};
+use crate::real::{self, ForkHook};
+use crate::socket::Socket;
+use crate::wait::alarm;
+use crate::{config, private, report, table};
+
+static PID: AtomicI32 = AtomicI32::new(0);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+/// Reads the settings now: a server may soon clear its environment and give up its rights.
+extern "C" fn on_load() {
+    guard::within(|| {
+        real::find_all();
+        PID.store(pid(), Relaxed);
+        sdp_fabric::descriptors::set_placer(private::adopt);
+        config::get();
+        report::open();
+        // An allocator registers its hooks when it is first used. Ours allocate, so they come later.
+        drop(std::hint::black_box(Box::new(0)));
+        let owner = std::ptr::null_mut();
+        // SAFETY: the hooks may run at any fork, and a preloaded library is never unloaded.
+        unsafe { real::__register_atfork(Some(prepare), Some(in_parent), Some(in_child), owner) };
+    });
+}
+
+fn pid() -> i32 {
+    rustix::process::getpid().as_raw_nonzero().get()
+}
+
+/// True after `vfork`, where the memory is still the parent's but the descriptors are not.
+pub fn is_borrowed() -> bool {
+    let known = PID.load(Relaxed);
+    known != 0 && known != pid()
+}
+
+/// What one part of the library or the stack gave to `pthread_atfork`.
+#[derive(Clone, Copy)]
+pub struct Hooks {
+    pub prepare: ForkHook,
+    pub parent: ForkHook,
+    pub child: ForkHook,
+}
+
+static HOOKS: [OnceLock<Hooks>; 8] = [const { OnceLock::new() }; 8];
+
+/// Has the hooks run inside the library, and in the order of its locks. False if there is no room.
+pub fn add_hooks(hooks: Hooks) -> bool {
+    HOOKS.iter().any(|place| place.set(hooks).is_ok())
+}
+
+fn run(hook: ForkHook) {
+    if let Some(hook) = hook {
+        // SAFETY: it was registered to be run at this moment.
+        unsafe { hook() };
+    }
+}
+
+/// A fork in progress. It holds every lock, so that the child inherits none that is held for good.
+struct Fork {
+    // Dropped before what they lock.
+    guards: Vec<Box<dyn Any>>,
+    hooks: Vec<Hooks>,
+    epolls: Vec<Arc<Epoll>>,
+    sockets: Vec<Arc<Socket>>,
+}
+
+thread_local! {
+    static FORK: RefCell<Option<ManuallyDrop<Fork>>> = const { RefCell::new(None) };
+}
+
+/// # Safety
+/// The result is dropped before the mutex.
+unsafe fn hold<T: 'static>(mutex: &Mutex<T>) -> Box<dyn Any> {
+    // SAFETY: only the lifetime changes, and the caller answers for that.
+    Box::new(unsafe { mem::transmute::<MutexGuard<'_, T>, MutexGuard<'static, T>>(lock(mutex)) })
+}
+
+extern "C" fn prepare() {
+    if guard::is_inside() {
+        return;
+    }
+    THREAD.with(|thread| thread.set_inside(true));
+    let (epolls, sockets) = (table::epolls(), table::sockets());
+    let hooks: Vec<_> = HOOKS.iter().filter_map(OnceLock::get).copied().collect();
+    // SAFETY: `Fork` keeps each owner for longer than its guard.
+    let mut guards: Vec<_> = epolls.iter().map(|epoll| unsafe { hold(epoll.mutex()) }).collect();
+    hooks.iter().rev().for_each(|hooks| run(hooks.prepare));
+    // SAFETY: as above.
+    guards.extend(sockets.iter().map(|socket| unsafe { hold(socket.mutex()) }));
+    guards.push(Box::new((lock(&alarm::ALL), lock(&private::PLACING))));
+    FORK.set(Some(ManuallyDrop::new(Fork { guards, hooks, epolls, sockets })));
+}
+
+extern "C" fn in_parent() {
+    finish(|fork| fork.hooks.iter().for_each(|hooks| run(hooks.parent)));
+}
+
+extern "C" fn in_child() {
+    PID.store(pid(), Relaxed);
+    finish(|fork| {
+        alarm::forget_all();
+        fork.hooks.iter().for_each(|hooks| run(hooks.child));
+        fork.sockets.iter().filter_map(|socket| socket.carrier().clone()).for_each(|c| c.forked());
+        fork.epolls.iter().for_each(|epoll| epoll.forked());
+    });
+}
+
+fn finish(work: impl FnOnce(&Fork)) {
+    let Some(mut fork) = FORK.take().map(ManuallyDrop::into_inner) else { return };
+    fork.guards.clear();
+    fork.sockets.iter().for_each(|socket| socket.mark_shared());
+    work(&fork);
+    drop(fork);
+    THREAD.with(|thread| thread.set_inside(false));
+    // Delivers the signals that came meanwhile.
+    guard::within(|| ());
+}

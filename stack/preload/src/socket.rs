@@ -1,0 +1,214 @@
+//! One of the program's TCP sockets, which its duplicates share.
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::Duration;
+
+use arc_swap::{ArcSwapOption, Guard};
+use smallvec::SmallVec;
+
+use crate::carrier::{Carrier, Direction, Events};
+use crate::config::Use;
+use crate::epoll::Watch;
+use crate::guard::{Outcome, Stop, lock};
+use crate::kernel;
+
+pub type SharedCarrier = Arc<Box<dyn Carrier>>;
+
+pub struct Socket {
+    /// The program opened it with one of SDP's address families.
+    pub asked_for_sdp: bool,
+    /// With none, it is a plain kernel socket.
+    carrier: ArcSwapOption<Box<dyn Carrier>>,
+    nonblocking: AtomicBool,
+    /// Another process has it too, and may change O_NONBLOCK.
+    shared: AtomicBool,
+    /// A timeout has been set, so a call that waits must ask the kernel for it.
+    may_time_out: AtomicBool,
+    /// Counts the calls after which an edge-triggered poller expects another event.
+    exhaustions: AtomicU32,
+    edge_watched: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub struct State {
+    descriptors: SmallVec<[RawFd; 2]>,
+    /// Its entries in epoll sets.
+    watches: SmallVec<[Arc<Watch>; 1]>,
+    /// Threads that are asleep on it.
+    sleepers: Vec<Waker>,
+    notes: Notes,
+}
+
+/// What the kernel's socket cannot remember for the library.
+#[derive(Clone, Default)]
+pub struct Notes {
+    /// The rule under which it listens or has connected.
+    pub rule: Option<Use>,
+    /// Why it does not use SDP.
+    pub excuse: Option<Arc<str>>,
+    /// SDP_ZCOPY_THRESH.
+    pub zcopy_threshold: Option<c_int>,
+    /// SDP_LAST_BIND_ERR, as a positive code.
+    pub bind_error: c_int,
+}
+
+impl Socket {
+    pub fn new(asked_for_sdp: bool, nonblocking: bool) -> Arc<Self> {
+        Arc::new(Self {
+            asked_for_sdp,
+            carrier: ArcSwapOption::empty(),
+            nonblocking: AtomicBool::new(nonblocking),
+            shared: AtomicBool::new(false),
+            may_time_out: AtomicBool::new(false),
+            exhaustions: AtomicU32::new(0),
+            edge_watched: AtomicBool::new(false),
+            state: Mutex::default(),
+        })
+    }
+
+    /// No other lock is taken while this one is held.
+    pub fn mutex(&self) -> &Mutex<State> {
+        &self.state
+    }
+
+    pub fn notes<T>(&self, access: impl FnOnce(&mut Notes) -> T) -> T {
+        access(&mut lock(&self.state).notes)
+    }
+
+    #[inline(always)]
+    pub fn carrier(&self) -> Guard<Option<SharedCarrier>> {
+        self.carrier.load()
+    }
+
+    /// Gives [`Stop::Kernel`] if there is no carrier.
+    #[inline(always)]
+    pub fn carried<T>(&self, work: impl FnOnce(&dyn Carrier) -> Outcome<T>) -> Outcome<T> {
+        work(&**self.carrier().as_deref().ok_or(Stop::Kernel)?)
+    }
+
+    /// Gives [`Stop::Kernel`] unless the carrier is a `C`.
+    pub fn carried_by<C: Carrier, T>(&self, work: impl FnOnce(&C) -> Outcome<T>) -> Outcome<T> {
+        self.carried(|carrier| work((carrier as &dyn Any).downcast_ref().ok_or(Stop::Kernel)?))
+    }
+
+    pub fn set_carrier(&self, carrier: Option<Box<dyn Carrier>>) {
+        self.carrier.store(carrier.map(Arc::new));
+        self.rerouted();
+    }
+
+    pub fn kernel_events(&self) -> Events {
+        self.carrier().as_ref().map_or(Events::all(), |carrier| carrier.kernel_events())
+    }
+
+    /// Makes every epoll set and every sleeping thread look again at where its events come from.
+    pub fn rerouted(&self) {
+        let state = lock(&self.state);
+        let (watches, sleepers) = (state.watches.clone(), state.sleepers.clone());
+        drop(state);
+        watches.iter().for_each(|watch| watch.reroute());
+        sleepers.into_iter().for_each(Waker::wake);
+    }
+
+    /// Whether O_NONBLOCK is set.
+    #[inline]
+    pub fn is_nonblocking(&self, fd: RawFd) -> bool {
+        if self.shared.load(Relaxed) {
+            return kernel::is_nonblocking(fd);
+        }
+        self.nonblocking.load(Relaxed)
+    }
+
+    pub fn set_nonblocking(&self, nonblocking: bool) {
+        self.nonblocking.store(nonblocking, Relaxed);
+    }
+
+    /// SO_RCVTIMEO or SO_SNDTIMEO.
+    #[inline]
+    pub fn timeout(&self, fd: RawFd, direction: Direction) -> Option<Duration> {
+        if self.may_time_out.load(Relaxed) { kernel::timeout(fd, direction) } else { None }
+    }
+
+    pub fn expect_timeouts(&self) {
+        self.may_time_out.store(true, Relaxed);
+    }
+
+    /// Takes from its listener what the kernel's socket has not taken.
+    pub fn inherit(&self, listener: &Self) {
+        self.may_time_out.store(listener.may_time_out.load(Relaxed), Relaxed);
+        let (rule, zcopy_threshold) = listener.notes(|notes| (notes.rule, notes.zcopy_threshold));
+        self.notes(|notes| (notes.rule, notes.zcopy_threshold) = (rule, zcopy_threshold));
+    }
+
+    pub fn mark_shared(&self) {
+        self.shared.store(true, Relaxed);
+    }
+
+    pub fn exhaustions(&self) -> u32 {
+        self.exhaustions.load(SeqCst)
+    }
+
+    /// Call when a write has come up short, or after an `accept`.
+    pub fn exhausted(&self) {
+        if self.edge_watched.load(SeqCst) {
+            self.exhaustions.fetch_add(1, SeqCst);
+            let watches = lock(&self.state).watches.clone();
+            watches.iter().for_each(|watch| watch.notify());
+        }
+    }
+
+    pub fn watch_edges(&self) {
+        self.edge_watched.store(true, SeqCst);
+    }
+
+    pub fn add_watch(&self, watch: Arc<Watch>) {
+        lock(&self.state).watches.push(watch);
+    }
+
+    pub fn remove_watch(&self, watch: &Arc<Watch>) {
+        lock(&self.state).watches.retain(|known| !Arc::ptr_eq(known, watch));
+    }
+
+    pub fn add_sleeper(&self, waker: &Waker) {
+        lock(&self.state).sleepers.push(waker.clone());
+    }
+
+    pub fn remove_sleeper(&self, waker: &Waker) {
+        lock(&self.state).sleepers.retain(|known| !known.will_wake(waker));
+    }
+
+    pub fn descriptors(&self) -> SmallVec<[RawFd; 2]> {
+        lock(&self.state).descriptors.clone()
+    }
+
+    /// One of the program's descriptors for it, unless all are closed.
+    pub fn descriptor(&self) -> Option<RawFd> {
+        lock(&self.state).descriptors.first().copied()
+    }
+
+    pub fn add_descriptor(&self, fd: RawFd) {
+        lock(&self.state).descriptors.push(fd);
+    }
+
+    /// As in the kernel, a call that is still running keeps the connection open.
+    pub fn remove_descriptor(&self, fd: RawFd) {
+        let mut state = lock(&self.state);
+        if let Some(index) = state.descriptors.iter().position(|known| *known == fd) {
+            state.descriptors.remove(index);
+        }
+        if state.descriptors.is_empty() {
+            let watches = std::mem::take(&mut state.watches);
+            drop(state);
+            watches.iter().for_each(|watch| watch.end());
+            if let Some(carrier) = &*self.carrier() {
+                carrier.closing(self, fd);
+            }
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! What the library knows of each descriptor. Looking one up takes no lock.
+
+use std::ops::RangeInclusive;
+use std::os::fd::RawFd;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU8};
+
+use arc_swap::ArcSwapOption;
+
+use crate::epoll::Epoll;
+use crate::guard::{Outcome, Stop};
+use crate::socket::Socket;
+
+/// What a descriptor and its duplicates stand for.
+#[derive(Clone)]
+pub enum Entry {
+    Socket(Arc<Socket>),
+    Epoll(Arc<Epoll>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Unknown,
+    Socket,
+    Epoll,
+    /// The library's own.
+    Private,
+}
+
+#[derive(Default)]
+struct Slot {
+    kind: AtomicU8,
+    entry: ArcSwapOption<Entry>,
+}
+
+/// Each page is twice as long as the one before it, and is made when it is first needed.
+static PAGES: [AtomicPtr<Slot>; 26] = [const { AtomicPtr::new(ptr::null_mut()) }; 26];
+const FIRST_PAGE_LEN: usize = 64;
+
+#[inline(always)]
+fn locate(fd: RawFd) -> Option<(usize, usize)> {
+    let position = usize::try_from(fd).ok()? + FIRST_PAGE_LEN;
+    let page = (position.ilog2() - FIRST_PAGE_LEN.ilog2()) as usize;
+    Some((page, position - (FIRST_PAGE_LEN << page)))
+}
+
+#[inline(always)]
+fn slot(fd: RawFd) -> Option<&'static Slot> {
+    let (page, index) = locate(fd)?;
+    let page = PAGES[page].load(Acquire);
+    // SAFETY: a page is never freed, and is longer than any index that `locate` gives for it.
+    (!page.is_null()).then(|| unsafe { &*page.add(index) })
+}
+
+fn new_slot(fd: RawFd) -> Option<&'static Slot> {
+    if slot(fd).is_none() {
+        let (page, _) = locate(fd)?;
+        let mut slots: Vec<_> = (0..FIRST_PAGE_LEN << page).map(|_| Slot::default()).collect();
+        if PAGES[page]
+            .compare_exchange(ptr::null_mut(), slots.as_mut_ptr(), AcqRel, Acquire)
+            .is_ok()
+        {
+            std::mem::forget(slots);
+        }
+    }
+    slot(fd)
+}
+
+/// May be called from outside the library.
+#[inline(always)]
+pub fn kind(fd: RawFd) -> Kind {
+    const KINDS: [Kind; 4] = [Kind::Unknown, Kind::Socket, Kind::Epoll, Kind::Private];
+    slot(fd).map_or(Kind::Unknown, |slot| KINDS[usize::from(slot.kind.load(Acquire) & 3)])
+}
+
+/// Whether `fd` is one of the program's that has an entry.
+#[inline(always)]
+pub fn is_tracked(fd: RawFd) -> bool {
+    matches!(kind(fd), Kind::Socket | Kind::Epoll)
+}
+
+pub fn get(fd: RawFd) -> Option<Entry> {
+    slot(fd)?.entry.load().as_deref().cloned()
+}
+
+/// Gives [`Stop::Kernel`] if `fd` is no socket of the table.
+#[inline(always)]
+pub fn with_socket<T>(fd: RawFd, work: impl FnOnce(&Arc<Socket>) -> Outcome<T>) -> Outcome<T> {
+    match slot(fd).ok_or(Stop::Kernel)?.entry.load().as_deref() {
+        Some(Entry::Socket(socket)) => work(socket),
+        _ => Err(Stop::Kernel),
+    }
+}
+
+/// Gives [`Stop::Kernel`] if `fd` is no epoll set of the table.
+#[inline(always)]
+pub fn with_epoll<T>(fd: RawFd, work: impl FnOnce(&Arc<Epoll>) -> Outcome<T>) -> Outcome<T> {
+    match slot(fd).ok_or(Stop::Kernel)?.entry.load().as_deref() {
+        Some(Entry::Epoll(epoll)) => work(epoll),
+        _ => Err(Stop::Kernel),
+    }
+}
+
+/// Records a descriptor that the kernel has just given to the program.
+pub fn insert(fd: RawFd, entry: Entry) {
+    let kind = match &entry {
+        Entry::Socket(socket) => {
+            socket.add_descriptor(fd);
+            Kind::Socket
+        }
+        Entry::Epoll(_) => Kind::Epoll,
+    };
+    replace(fd, kind, Some(entry));
+}
+
+/// Forgets a descriptor that is about to be closed, or has been.
+pub fn remove(fd: RawFd) {
+    if kind(fd) != Kind::Unknown {
+        replace(fd, Kind::Unknown, None);
+    }
+}
+
+pub fn mark_private(fd: RawFd) {
+    // An entry that is left over must not be dropped here, under the stack's locks.
+    if let Some(slot) = new_slot(fd) {
+        std::mem::forget(slot.entry.swap(None));
+        slot.kind.store(Kind::Private as u8, Release);
+    }
+}
+
+fn replace(fd: RawFd, kind: Kind, entry: Option<Entry>) {
+    let Some(slot) = new_slot(fd) else { return };
+    let old = slot.entry.swap(entry.map(Arc::new));
+    slot.kind.store(kind as u8, Release);
+    if let Some(Entry::Socket(socket)) = old.as_deref() {
+        socket.remove_descriptor(fd);
+    }
+}
+
+/// The known descriptors in `range`, in order. It allocates nothing.
+pub fn known(range: RangeInclusive<RawFd>) -> impl Iterator<Item = (RawFd, Kind)> {
+    let pages = PAGES.iter().rposition(|page| !page.load(Acquire).is_null()).map_or(0, |i| i + 1);
+    let end = RawFd::try_from((FIRST_PAGE_LEN << pages) - FIRST_PAGE_LEN).unwrap_or(RawFd::MAX);
+    let fds = *range.start()..=end.min(*range.end());
+    fds.map(|fd| (fd, kind(fd))).filter(|(_, kind)| *kind != Kind::Unknown)
+}
+
+fn distinct<T>(pick: impl Fn(Entry) -> Option<Arc<T>>) -> Vec<Arc<T>> {
+    let mut all: Vec<_> = known(0..=RawFd::MAX).filter_map(|(fd, _)| pick(get(fd)?)).collect();
+    all.sort_by_key(Arc::as_ptr);
+    all.dedup_by(|a, b| Arc::ptr_eq(a, b));
+    all
+}
+
+pub fn sockets() -> Vec<Arc<Socket>> {
+    distinct(|entry| if let Entry::Socket(socket) = entry { Some(socket) } else { None })
+}
+
+pub fn epolls() -> Vec<Arc<Epoll>> {
+    distinct(|entry| if let Entry::Epoll(epoll) = entry { Some(epoll) } else { None })
+}

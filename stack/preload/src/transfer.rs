@@ -1,0 +1,166 @@
+//! Receiving and sending with the manners of the kernel: flags, waiting, short counts and SIGPIPE.
+
+use std::ffi::c_int;
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_WAITALL};
+
+use crate::carrier::{Direction, Query};
+use crate::guard::{AGAIN, Outcome, Stop};
+use crate::kernel;
+use crate::socket::Socket;
+use crate::wait::{Blocked, Deadline};
+
+/// What a call keeps when it is restarted.
+#[derive(Default)]
+pub struct Progress {
+    pub done: usize,
+    pub deadline: Option<Deadline>,
+}
+
+impl Progress {
+    /// Bytes that have moved are reported in place of an error, which the next call meets.
+    pub fn or_done(&self, stop: Stop) -> Outcome<usize> {
+        if self.done > 0 && stop != Stop::Restart { Ok(self.done) } else { Err(stop) }
+    }
+}
+
+/// Tells the carrier of a call that the kernel has made for it.
+pub fn passed(socket: &Socket, direction: Direction, count: usize) {
+    if let Some(carrier) = &*socket.carrier() {
+        carrier.passed(socket, direction, count);
+    }
+}
+
+/// One try, which never waits and is never left to the kernel.
+pub fn recv_now(
+    socket: &Socket,
+    fd: RawFd,
+    into: &mut [IoSliceMut],
+    flags: c_int,
+) -> Outcome<usize> {
+    match socket.carried(|carrier| carrier.recv(socket, fd, into, flags)) {
+        Err(Stop::Kernel) => {
+            let outcome = kernel::recv(fd, into, flags);
+            passed(
+                socket,
+                Direction::In,
+                outcome.ok().filter(|_| flags & MSG_PEEK == 0).unwrap_or(0),
+            );
+            outcome
+        }
+        outcome => outcome,
+    }
+}
+
+/// One try, which never waits and is never left to the kernel.
+pub fn send_now(socket: &Socket, fd: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
+    match socket.carried(|carrier| carrier.send(socket, fd, from, flags)) {
+        Err(Stop::Kernel) => {
+            let outcome = kernel::send(fd, from, flags);
+            passed(socket, Direction::Out, outcome.unwrap_or(0));
+            outcome
+        }
+        outcome => outcome,
+    }
+}
+
+#[inline(always)]
+pub fn recv(
+    socket: &Arc<Socket>,
+    fd: RawFd,
+    mut into: &mut [IoSliceMut],
+    flags: c_int,
+    progress: &mut Progress,
+) -> Outcome<usize> {
+    if flags & MSG_ERRQUEUE != 0 {
+        return Err(Stop::Kernel);
+    }
+    let mut blocked = Blocked::new(socket, fd, Direction::In, progress.done > 0);
+    if progress.done > 0 {
+        IoSliceMut::advance_slices(&mut into, progress.done);
+    }
+    loop {
+        let outcome = match progress.done {
+            0 => socket.carried(|carrier| carrier.recv(socket, fd, into, flags)),
+            _ => recv_now(socket, fd, into, flags),
+        };
+        match outcome {
+            Ok(len @ 1..) if flags & (MSG_WAITALL | MSG_PEEK | MSG_OOB) == MSG_WAITALL => {
+                blocked.progressed();
+                progress.done += len;
+                IoSliceMut::advance_slices(&mut into, len);
+                if into.is_empty() || socket.carried(|c| c.query(socket, Query::AtMark)) == Ok(1) {
+                    return Ok(progress.done);
+                }
+            }
+            Ok(len) => {
+                blocked.progressed();
+                return Ok(progress.done + len);
+            }
+            Err(AGAIN) if flags & (MSG_DONTWAIT | MSG_OOB) == 0 => {
+                if let Err(stop) = blocked.wait(&mut progress.deadline) {
+                    return progress.or_done(stop);
+                }
+            }
+            Err(stop) => return progress.or_done(stop),
+        }
+    }
+}
+
+#[inline(always)]
+pub fn send(
+    socket: &Arc<Socket>,
+    fd: RawFd,
+    mut from: &mut [IoSlice],
+    flags: c_int,
+    progress: &mut Progress,
+) -> Outcome<usize> {
+    let mut blocked = Blocked::new(socket, fd, Direction::Out, progress.done > 0);
+    if progress.done > 0 {
+        IoSlice::advance_slices(&mut from, progress.done);
+    }
+    let stop = loop {
+        let outcome = match progress.done {
+            0 => socket.carried(|carrier| carrier.send(socket, fd, from, flags)),
+            _ => send_now(socket, fd, from, flags),
+        };
+        match outcome {
+            Ok(len) => {
+                blocked.progressed();
+                progress.done += len;
+                IoSlice::advance_slices(&mut from, len);
+                if from.is_empty() {
+                    return Ok(progress.done);
+                }
+            }
+            Err(AGAIN) if flags & MSG_DONTWAIT == 0 => {
+                if let Err(stop) = blocked.wait(&mut progress.deadline) {
+                    break stop;
+                }
+            }
+            Err(stop) => break stop,
+        }
+    };
+    end_sending(socket, stop, flags, progress)
+}
+
+/// What a call gives that could not send everything.
+pub fn end_sending(
+    socket: &Socket,
+    stop: Stop,
+    flags: c_int,
+    progress: &Progress,
+) -> Outcome<usize> {
+    if stop == AGAIN {
+        socket.exhausted();
+    }
+    let outcome = progress.or_done(stop);
+    if outcome == Err(Stop::Errno(libc::EPIPE)) && flags & MSG_NOSIGNAL == 0 {
+        // SAFETY: it takes no pointer. A handler is deferred until the call returns.
+        unsafe { libc::raise(libc::SIGPIPE) };
+    }
+    outcome
+}

@@ -1,0 +1,75 @@
+//! How a call on one socket waits between its tries.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use super::{Deadline, Spin, cancel, poll};
+use crate::carrier::Direction;
+use crate::guard::{AGAIN, Outcome, Stop};
+use crate::signals::{self, Caught};
+use crate::socket::Socket;
+
+pub struct Blocked<'a> {
+    socket: &'a Arc<Socket>,
+    fd: RawFd,
+    direction: Direction,
+    /// Bytes have moved, so a signal ends the call even with SA_RESTART.
+    has_progressed: bool,
+    /// Known once the socket has been found to be a blocking one.
+    spins: Option<bool>,
+    spin: Spin,
+}
+
+impl<'a> Blocked<'a> {
+    #[inline]
+    pub fn new(
+        socket: &'a Arc<Socket>,
+        fd: RawFd,
+        direction: Direction,
+        has_progressed: bool,
+    ) -> Self {
+        Self { socket, fd, direction, has_progressed, spins: None, spin: Spin::default() }
+    }
+
+    #[inline]
+    pub fn progressed(&mut self) {
+        self.has_progressed = true;
+        self.spin.succeed();
+    }
+
+    /// Returns when another try is worth making. `EAGAIN` is for O_NONBLOCK, or for the socket's
+    /// timeout, which goes into `deadline` when it is first needed.
+    pub fn wait(&mut self, deadline: &mut Option<Deadline>) -> Outcome<()> {
+        let Self { socket, fd, direction, .. } = *self;
+        if self.spins.is_none() {
+            if socket.is_nonblocking(fd) {
+                return Err(AGAIN);
+            }
+            self.spins = Some(socket.carrier().as_ref().is_some_and(|carrier| {
+                carrier.rewards_spinning()
+                    && !carrier.kernel_events().intersects(direction.events())
+            }));
+        }
+        let from_kernel = || Deadline::after(socket.timeout(fd, direction));
+        let caught = signals::caught(None);
+        if caught != Caught::Nothing {
+            let restarts = caught == Caught::Restarting
+                && !self.has_progressed
+                && deadline.get_or_insert_with(from_kernel).is_endless();
+            return Err(if restarts { Stop::Restart } else { Stop::Errno(libc::EINTR) });
+        }
+        cancel::check()?;
+        let deadline = deadline.get_or_insert_with(from_kernel);
+        if self.spins == Some(true) && self.spin.pause(|| deadline.has_passed()) {
+            return Ok(());
+        }
+        if deadline.has_passed() {
+            return Err(AGAIN);
+        }
+        match poll::sleep_on(socket, fd, direction.events(), deadline.left()) {
+            // The next round decides what the signal means.
+            Err(Stop::Errno(libc::EINTR)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
