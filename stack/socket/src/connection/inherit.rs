@@ -10,7 +10,7 @@ use sdp_fabric::Kind;
 
 use super::share::Share;
 use super::{Connection, Guard, Inner, Stage};
-use crate::background::{Watch, lock};
+use crate::background::{Watch, lock, try_lock};
 use crate::{fork, lifecycle};
 
 impl Connection {
@@ -38,7 +38,7 @@ impl Connection {
 
     /// In the child. Its copy of a socket that it cannot use would hide the parent's death.
     pub fn forked(self: Arc<Self>) {
-        let Ok(mut inner) = self.inner.try_lock() else { return std::mem::forget(self.clone()) };
+        let Some(mut inner) = try_lock(&self.inner) else { return std::mem::forget(self.clone()) };
         if let Some(share) = &mut inner.share {
             share.forked();
             (inner.waiters, inner.sleepers) = (0, 0);

@@ -4,11 +4,11 @@
 //! stop, it arms the queue pair and takes over. So a busy connection makes no system call for this.
 
 use std::io;
-use std::sync::{Arc, TryLockError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Connection, Inner, Stage};
-use crate::background::{Cause, Tended, Watch};
+use crate::background::{Cause, Tended, Watch, try_lock};
 use crate::engine::Engine;
 use crate::{Readiness, SdpStream};
 
@@ -200,10 +200,10 @@ impl Connection {
     pub fn finish_for_exit(&self) -> bool {
         // A thread that is connecting holds the lock, and the exiting one may if it is in a handler.
         let locked = (0..1000).find_map(|_| {
-            self.inner
-                .try_lock()
-                .inspect_err(|_| std::thread::sleep(Duration::from_micros(100)))
-                .ok()
+            try_lock(&self.inner).or_else(|| {
+                std::thread::sleep(Duration::from_micros(100));
+                None
+            })
         });
         let Some(mut inner) = locked else { return true };
         if let Some(share) = &mut inner.share {
@@ -218,15 +218,15 @@ impl Connection {
 
 impl Tended for Connection {
     fn tend(self: Arc<Self>, cause: Cause) {
-        let mut inner = match self.inner.try_lock() {
-            Ok(inner) => inner.into(),
+        let mut inner = match try_lock(&self.inner) {
+            Some(inner) => inner.into(),
             // Waiting would make the holder's unlock a system call, and it is doing the work anyway.
-            Err(TryLockError::WouldBlock) if cause == Cause::Timer && fastrand::u8(..8) > 0 => {
+            None if cause == Cause::Timer && fastrand::u8(..8) > 0 => {
                 return self
                     .background
                     .visit_in(self.id, Urgency::High.delay().unwrap_or_default());
             }
-            Err(_) => self.enter(),
+            None => self.enter(),
         };
         if inner.care.released && self.is_shared() {
             return;
