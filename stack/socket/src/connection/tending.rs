@@ -210,7 +210,11 @@ impl Connection {
             share.leave();
             return true;
         }
+        let resets = inner.options.linger == Some(Duration::ZERO);
         let Some(engine) = inner.open() else { return true };
+        if resets && !engine.is_reset() {
+            engine.abort();
+        }
         engine.tick(self.background.started.elapsed());
         engine.finish_for_exit()
     }
