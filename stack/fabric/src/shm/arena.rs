@@ -42,7 +42,8 @@ impl Arenas {
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, reason));
         };
         taken.insert(start, start + size);
-        let lease = Lease { arenas: self.clone(), range: start..start + size };
+        let lease =
+            Lease { arenas: self.clone(), range: start..start + size, process: std::process::id() };
         // SAFETY: the lease keeps the mapping alive, and the range taken.
         Ok(unsafe { Block::new(self.mapping.at(start, len), len, lease) })
     }
@@ -51,12 +52,16 @@ impl Arenas {
 struct Lease {
     arenas: Arc<Arenas>,
     range: Range<usize>,
+    /// A forked child shares the pages, and must leave them to its parent.
+    process: u32,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         // A range that cannot be zeroed is never handed out again.
-        if self.arenas.mapping.discard(self.range.clone()).is_ok() {
+        if self.process == std::process::id()
+            && self.arenas.mapping.discard(self.range.clone()).is_ok()
+        {
             let mut taken = self.arenas.taken.lock().unwrap_or_else(PoisonError::into_inner);
             taken.remove(&self.range.start);
         }
