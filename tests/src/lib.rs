@@ -3,6 +3,9 @@
 //! The socket tests run on `shm` over loopback. With `SDP_TRANSPORT=verbs`, and an address of an
 //! RDMA port in `SDP_TEST_ADDRESS`, the same tests run on that device.
 
+pub mod raw;
+pub mod seccomp;
+
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::thread::JoinHandleExt;

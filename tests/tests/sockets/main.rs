@@ -1,10 +1,17 @@
 //! The socket API, on the fabric that the environment chooses.
 
+mod adapter;
 mod addresses;
+mod bad_peer;
+mod buffering;
 mod closing;
+mod differential;
+mod loans;
 mod paths;
 mod settings;
+mod shared_memory;
 mod stack_buffers;
+mod urgent;
 
 // The same tests run on both, with two type names changed.
 #[path = "."]

@@ -1,0 +1,166 @@
+//! What `shm` promises of its own.
+
+use std::io::ErrorKind::*;
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::ptr::NonNull;
+
+use rustix::{fs, net};
+use sdp_proto::Offer;
+use sdp_proto::wire::Mid;
+use sdp_tests::raw::RawPeer;
+use sdp_tests::*;
+use sockets_direct::{Path, SdpListener, State};
+
+const VERSION_AT: usize = 6;
+
+fn name(port: u16) -> net::SocketAddrUnix {
+    net::SocketAddrUnix::new_abstract_name(format!("sdp/port/{port}").as_bytes()).unwrap()
+}
+
+/// A Unix socket that holds a free port.
+fn hold_port() -> (OwnedFd, u16) {
+    let flags = net::SocketFlags::CLOEXEC;
+    let socket =
+        net::socket_with(net::AddressFamily::UNIX, net::SocketType::STREAM, flags, None).unwrap();
+    let port = (61_000..).find(|&port| net::bind(&socket, &name(port)).is_ok()).unwrap();
+    (socket, port)
+}
+
+fn dial(listener: &SdpListener) -> UnixStream {
+    let socket = hold_port().0;
+    net::connect(&socket, &name(listener.local_addr().unwrap().port())).unwrap();
+    socket.into()
+}
+
+/// Takes a real connector's greeting and memory, and answers with what `reply` makes of the greeting.
+fn overhear(reply: fn(&[u8]) -> Vec<u8>) -> (Vec<u8>, OwnedFd, std::io::Error) {
+    let (socket, port) = hold_port();
+    net::listen(&socket, 1).unwrap();
+    let connecting = start(move || shm().connect(("127.0.0.1", port)).unwrap_err());
+    let mut socket = UnixListener::from(socket).accept().unwrap().0;
+    let (mut greeting, mut space) = (vec![0; 1000], [MaybeUninit::uninit(); 64]);
+    let mut control = net::RecvAncillaryBuffer::new(&mut space);
+    let into = &mut [IoSliceMut::new(&mut greeting)];
+    let len = net::recvmsg(&socket, into, &mut control, net::RecvFlags::empty()).unwrap().bytes;
+    greeting.truncate(len);
+    let Some(net::RecvAncillaryMessage::ScmRights(mut files)) = control.drain().next() else {
+        panic!("no memory came with the greeting");
+    };
+    socket.write_all(&reply(&greeting)).unwrap();
+    drop(socket);
+    (greeting, files.next().unwrap(), connecting.finish())
+}
+
+/// What a listener answers to this greeting and this memory.
+fn greet(greeting: &[u8], file: &OwnedFd) -> Vec<u8> {
+    let listener = shm().bind("127.0.0.1:0").unwrap();
+    let (mut socket, files) = (dial(&listener), [file.as_fd()]);
+    let mut space = [MaybeUninit::uninit(); 64];
+    let mut control = net::SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(net::SendAncillaryMessage::ScmRights(&files)));
+    net::sendmsg(&socket, &[IoSlice::new(greeting)], &mut control, net::SendFlags::empty())
+        .unwrap();
+    let mut reply = vec![0; 1000];
+    let len = socket.read(&mut reply).unwrap();
+    reply[..len].to_vec()
+}
+
+fn from_the_future(greeting: &[u8]) -> Vec<u8> {
+    let mut greeting = greeting.to_vec();
+    greeting[VERSION_AT] = 200;
+    greeting
+}
+
+#[test]
+fn another_version_is_named_to_the_connector() {
+    let (greeting, file, error) = overhear(from_the_future);
+    expect_error(Err::<(), _>(error), Unsupported, "shm version 200");
+    let reply = greet(&from_the_future(&greeting), &file);
+    assert_eq!(reply[VERSION_AT..][..2], [greeting[VERSION_AT], 0], "its version, and no HelloAck");
+}
+
+#[test]
+fn a_stranger_on_the_port_is_named() {
+    let error = overhear(|_| b"HTTP/1.1 400 Bad Request\r\n".into()).2;
+    expect_error(Err::<(), _>(error), InvalidData, "does not speak");
+}
+
+#[test]
+fn memory_that_could_shrink_is_refused() {
+    let (greeting, sealed, _) = overhear(|_| Vec::new());
+    let unsealed = fs::memfd_create("test", fs::MemfdFlags::CLOEXEC).unwrap();
+    fs::ftruncate(&unsealed, fs::fstat(&sealed).unwrap().st_size as u64).unwrap();
+    assert!(greet(&greeting, &unsealed).is_empty());
+    assert!(!greet(&greeting, &sealed).is_empty());
+}
+
+#[test]
+fn silent_connectors_block_nobody() {
+    let listener = shm().bind("127.0.0.1:0").unwrap();
+    let _silent: Vec<_> = (0..20).map(|_| dial(&listener)).collect();
+    let client = shm().connect(listener.local_addr().unwrap()).unwrap();
+    assert_eq!(listener.accept().unwrap().1, client.local_addr().unwrap());
+}
+
+/// The bytes of the file that take up memory, whoever maps them.
+fn resident(mapping: NonNull<[u8]>) -> usize {
+    let page = rustix::param::page_size();
+    let mut pages = vec![0_u8; mapping.len().div_ceil(page)];
+    // SAFETY: the range is mapped, and there is a byte for each of its pages.
+    assert_eq!(
+        unsafe { libc::mincore(mapping.as_ptr().cast(), mapping.len(), pages.as_mut_ptr()) },
+        0
+    );
+    page * pages.iter().filter(|&&state| state & 1 == 1).count()
+}
+
+#[test]
+fn a_busy_ring_grows_and_an_idle_one_gives_its_memory_back() {
+    let listener = listen(&shm());
+    let mut peer = RawPeer::dial(&listener, false, Offer::new(1000, 32_784), |_| ()).unwrap();
+    let (stream, mapping) = (listener.accept().unwrap().0, peer.link.shm().unwrap().raw_mapping());
+    let small = 8 * rustix::param::page_size();
+    stream.set_nonblocking(true).unwrap();
+    for _ in 0..2 {
+        assert!(resident(mapping) <= small);
+        let mut unread = fill(&stream, 10_000);
+        assert!(unread > 900 << 10 && resident(mapping) >= unread);
+        while unread > 0 {
+            unread -= peer.receive().unwrap().payload_len as usize;
+        }
+        eventually(|| resident(mapping) <= small);
+    }
+}
+
+#[test]
+fn unread_bytes_survive_the_writers_idleness_and_a_trimmed_ring_carries_on() {
+    let (a, b) = pair_with(&shm());
+    a.set_nonblocking(true).unwrap();
+    for _ in 0..2 {
+        let written = fill(&a, 10_000);
+        expect_pattern(&b, 0, written - 5, 1 << 16);
+        std::thread::sleep(std::time::Duration::from_millis(1200));
+        expect_pattern(&b, written - 5, 5, 5);
+    }
+    std::thread::sleep(std::time::Duration::from_millis(1700));
+    expect_pattern(&b, 0, fill(&a, 77), 1 << 16);
+}
+
+#[test]
+fn control_messages_pass_a_ring_that_is_full_of_unread_bytes() {
+    let (a, b) = pair_with(&shm().path(Path::ReadZCopy));
+    a.set_nonblocking(true).unwrap();
+    let written = fill(&a, 1);
+    a.set_nonblocking(false).unwrap();
+    eventually(|| {
+        transfer(&b, &a, 1 << 20, 100_000, 100_000);
+        b.stats().messages_received.of(Mid::RDMA_RD_COMPL) > 32
+    });
+    a.shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(b.info().unwrap().state, State::CloseWait);
+    expect_pattern(&b, 0, written, 1 << 16);
+    expect_end(&b);
+}
