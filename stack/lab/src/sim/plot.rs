@@ -48,11 +48,11 @@ impl Report {
             let (step, others) = values
                 .split_last()
                 .map_or((String::new(), &[][..]), |(step, others)| (step.clone(), others));
-            let name: Vec<_> = self
-                .settings
-                .iter()
-                .zip(others)
-                .map(|(name, value)| format!("{name} {value}"))
+            let varies =
+                |&index: &usize| self.rows.iter().any(|(row, _)| row[index] != others[index]);
+            let name: Vec<_> = (0..others.len())
+                .filter(varies)
+                .map(|index| format!("{} {}", self.settings[index], others[index]))
                 .collect();
             points.push((
                 place(&mut names, name.join(", ")),
