@@ -1,0 +1,11 @@
+//! What must be shown between two hosts. `tests/lab/suite` runs this program in both guests at
+//! once, one test at a time, and each test has a part for either guest.
+
+mod costs;
+mod fabric;
+mod faults;
+mod lab;
+mod paths;
+mod scale;
+mod sockets;
+mod streams;
