@@ -51,6 +51,7 @@ pub(super) struct Regions {
     closing: VecDeque<(Ticket, Binding)>,
     free_windows: Vec<Handle<ibv_mw>>,
     pub registrations: u64,
+    pub live_bytes: usize,
 }
 
 impl Regions {
@@ -62,6 +63,7 @@ impl Regions {
             closing: VecDeque::new(),
             free_windows: Vec::new(),
             registrations: 0,
+            live_bytes: 0,
         }
     }
 
@@ -137,6 +139,7 @@ impl Regions {
     }
 
     fn insert(&mut self, memory: NonNull<[u8]>, backing: Backing, remote: Remote) -> Region {
+        self.live_bytes += memory.len();
         Region { id: self.live.insert(backing), start: memory.cast(), len: memory.len(), remote }
     }
 
@@ -160,6 +163,7 @@ impl Regions {
 
     /// Ends a registration, unless it is a window. That ends when it is invalidated or dropped.
     pub fn deregister(&mut self, region: Region) -> Option<Binding> {
+        self.live_bytes -= region.len;
         match self.live.try_remove(region.id)? {
             Backing::Window(binding) => Some(binding),
             Backing::Own(_) | Backing::Block(_) => None,

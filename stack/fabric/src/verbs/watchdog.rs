@@ -12,7 +12,10 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use super::fork::Descriptor;
 
 const TICK_SECONDS: i64 = 1;
-const SILENT_TICKS: u32 = 6;
+const SILENT_TICKS: usize = 8;
+/// A long transfer, in either direction, completes nothing until it ends, and a probe waits behind
+/// it. So this many registered bytes earn one more tick.
+const BYTES_PER_TICK: usize = 1 << 20;
 
 pub(super) enum Verdict {
     Wait,
@@ -30,7 +33,7 @@ pub(super) struct Watchdog {
     probe: u64,
     completed: u64,
     received: u64,
-    silent_ticks: u32,
+    silent_ticks: usize,
 }
 
 impl Watchdog {
@@ -72,8 +75,14 @@ impl Watchdog {
         rustix::io::read(self.timer.get(), &mut [0; 8]).is_ok()
     }
 
-    /// Judges a tick by the counts of requests queued and completed, and of messages received.
-    pub fn judge(&mut self, (queued, completed): (u64, u64), received: u64) -> Verdict {
+    /// Judges a tick by the counts of requests queued and completed, and of messages received,
+    /// and by the bytes that are registered for transfers.
+    pub fn judge(
+        &mut self,
+        (queued, completed): (u64, u64),
+        received: u64,
+        registered: usize,
+    ) -> Verdict {
         let heard = mem::replace(&mut self.received, received) != received;
         let moved = mem::replace(&mut self.completed, completed) != completed;
         self.silent_ticks = if heard || moved { 0 } else { self.silent_ticks + 1 };
@@ -81,7 +90,7 @@ impl Watchdog {
         if answered && queued == self.probe {
             self.run(false);
             Verdict::Wait
-        } else if self.silent_ticks >= SILENT_TICKS {
+        } else if self.silent_ticks >= SILENT_TICKS + registered / BYTES_PER_TICK {
             Verdict::Lost
         } else if answered && !heard {
             Verdict::Probe
@@ -92,5 +101,37 @@ impl Watchdog {
 
     pub fn probed(&mut self, queued: u64) {
         self.probe = queued;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    fn running() -> Watchdog {
+        let mut watchdog = Watchdog::new(io::pipe().unwrap().0.as_fd()).unwrap();
+        watchdog.run(true);
+        watchdog
+    }
+
+    #[test]
+    fn an_answered_probe_stops_the_timer() {
+        let mut watchdog = running();
+        assert!(matches!(watchdog.judge((5, 0), 1, 0), Verdict::Wait));
+        assert!(matches!(watchdog.judge((5, 0), 1, 0), Verdict::Probe));
+        watchdog.probed(6);
+        assert!(matches!(watchdog.judge((6, 6), 1, 0), Verdict::Wait) && !watchdog.running);
+    }
+
+    #[test]
+    fn a_long_transfer_may_be_silent_for_longer() {
+        for (registered, expected) in [(0, 8), (100 << 20, 108)] {
+            let mut watchdog = running();
+            watchdog.probed(2);
+            let is_lost = |_: &_| matches!(watchdog.judge((2, 0), 0, registered), Verdict::Lost);
+            assert_eq!((1..1000).find(is_lost), Some(expected));
+        }
     }
 }

@@ -266,7 +266,8 @@ impl Link {
         }
         self.reap();
         let (counts, received) = (self.sends.counts(), self.receives.total);
-        match self.watchdog.as_mut().map(|watchdog| watchdog.judge(counts, received)) {
+        let registered = self.regions.live_bytes;
+        match self.watchdog.as_mut().map(|watchdog| watchdog.judge(counts, received, registered)) {
             Some(Verdict::Lost) => self.stop(Fault::RetriesExhausted),
             Some(Verdict::Probe) if self.probe() => {
                 self.watchdog.iter_mut().for_each(|watchdog| watchdog.probed(counts.0 + 1));
