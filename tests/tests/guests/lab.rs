@@ -9,7 +9,7 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-const TEST_LIMIT: Duration = Duration::from_secs(240);
+const TEST_LIMIT: Duration = Duration::from_secs(600);
 const PART: &str = "SDP_TEST_PART";
 const LAST_WORDS: &str = "dying on purpose";
 

@@ -1,6 +1,6 @@
 //! Many connections, at once and in turn.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use sdp_tests::expect_end;
@@ -77,7 +77,13 @@ fn a_thousand_connections_in_turn_leave_nothing() {
         let before = (lab::rdma_objects(), descriptors());
         signal(side);
         wait_for(other);
-        (1..=1000).for_each(cycle);
+        let start = Instant::now();
+        for done in 1..=1000 {
+            cycle(done);
+            if done % 250 == 0 {
+                println!("measured: {done} connections in {:.0?}", start.elapsed());
+            }
+        }
         settle();
         assert_eq!((lab::rdma_objects(), descriptors()), before);
     };
