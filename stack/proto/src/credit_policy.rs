@@ -68,7 +68,7 @@ impl CreditPolicy for StandardRule {
                 posted >= view.capacity.min(2 + BATCH)
                     && (answers_updates || posted > view.announced || !view.only_updates)
             }
-            _ => posted >= peer + BATCH.max(posted / 2),
+            _ => posted >= peer + BATCH.max(posted / 3),
         };
         peer_needs_one
             || (view.data_waiting
