@@ -1,7 +1,8 @@
-//! Merging of small writes, and growth of the buffers. `shm` needs neither, so the stack's side runs
-//! on the simulator here, and on a device in `adapter`.
+//! Merging of small writes, growth of the buffers, and a silent link. `shm` has none of them by
+//! default, so some of this runs on the simulator here, and on a device in `adapter`.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
+use std::time::Duration;
 
 use sdp_fabric::{Kind, sim};
 use sdp_proto::Role;
@@ -11,8 +12,8 @@ use sdp_tests::*;
 use sockets_direct::Builder;
 use sockets_direct::engine::Engine;
 
-fn simulated() -> (sim::World, Engine, Engine) {
-    let tuning = Builder::new().tuning(Kind::Sim).unwrap();
+fn simulated(builder: Builder) -> (sim::World, Engine, Engine) {
+    let tuning = builder.tuning(Kind::Sim).unwrap();
     let world = sim::World::new(1, sim::Model::default());
     let (a, b) = world.pair(&tuning.queue_config(), &tuning.queue_config());
     let a = Engine::new(a, Role::Connector, tuning.offer(), tuning.clone());
@@ -21,7 +22,7 @@ fn simulated() -> (sim::World, Engine, Engine) {
 
 #[test]
 fn small_writes_merge_while_credits_are_short_and_never_wait_otherwise() {
-    let (world, mut a, mut b) = simulated();
+    let (world, mut a, mut b) = simulated(Builder::new());
     let bytes = pattern(0, 200_000);
     for (index, piece) in bytes.chunks(10).enumerate() {
         assert_eq!(a.write(piece).unwrap(), 10);
@@ -71,4 +72,21 @@ fn buffers_of_a_fixed_size_stay_so_when_the_peer_asks() {
     peer.send(Body::ChRcvBuf(32_768), &[]);
     let _reading = start(move || std::io::Read::read(&mut &stream, &mut [0]));
     peer.expect_body(Body::ChRcvBufAck(1000));
+}
+
+#[test]
+fn only_keepalive_finds_a_link_that_has_gone_silent() {
+    let second = Duration::from_secs(1);
+    for (keepalive, expected) in
+        [(None, ErrorKind::WouldBlock), (Some(second), ErrorKind::ConnectionReset)]
+    {
+        let (world, mut a, _b) = simulated(Builder::new().keepalive(keepalive));
+        world.cut_link();
+        for seconds in 1..100 {
+            world.advance_to(seconds * second);
+            a.progress();
+            a.tick(world.now());
+        }
+        assert_eq!(kind(a.read(&mut [0])), expected);
+    }
 }

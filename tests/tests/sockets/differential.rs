@@ -185,7 +185,8 @@ impl Run {
         // takes one more write, and SDP need not.
         let is_write = matches!(call, Call::Write(_) | Call::WriteVectored(..) | Call::SendUrgent);
         let nobody_reads = peer.tcp.is_none() || (peer.shut_read && own.due_end);
-        (!(is_write && nobody_reads && !own.due_reset && !peer.due_end)).then_some(call)
+        let fails_anyway = own.due_reset || peer.due_end;
+        (!is_write || !nobody_reads || fails_anyway).then_some(call)
     }
 
     fn is_accepted(&self, side: usize, call: Call, tcp: &Outcome, sdp: &Outcome) -> bool {

@@ -7,6 +7,7 @@ mod buffering;
 mod closing;
 mod differential;
 mod loans;
+mod modes;
 mod paths;
 mod settings;
 mod shared_memory;

@@ -110,10 +110,9 @@ fn resident(mapping: NonNull<[u8]>) -> usize {
     let page = rustix::param::page_size();
     let mut pages = vec![0_u8; mapping.len().div_ceil(page)];
     // SAFETY: the range is mapped, and there is a byte for each of its pages.
-    assert_eq!(
-        unsafe { libc::mincore(mapping.as_ptr().cast(), mapping.len(), pages.as_mut_ptr()) },
-        0
-    );
+    let status =
+        unsafe { libc::mincore(mapping.as_ptr().cast(), mapping.len(), pages.as_mut_ptr()) };
+    assert_eq!(status, 0);
     page * pages.iter().filter(|&&state| state & 1 == 1).count()
 }
 
@@ -163,4 +162,16 @@ fn control_messages_pass_a_ring_that_is_full_of_unread_bytes() {
     assert_eq!(b.info().unwrap().state, State::CloseWait);
     expect_pattern(&b, 0, written, 1 << 16);
     expect_end(&b);
+}
+
+#[test]
+fn a_handler_that_asks_for_restarts_interrupts_nothing() {
+    let (a, mut b) = pair_with(&shm());
+    let reading = start(move || expect_pattern(a, 0, 1, 1));
+    for _ in 0..3 {
+        pause();
+        reading.interrupt(true);
+    }
+    b.write_all(&pattern(0, 1)).unwrap();
+    reading.finish();
 }
