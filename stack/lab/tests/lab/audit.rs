@@ -214,8 +214,8 @@ fn rdma_stays_within_an_advertisement() {
         } else {
             [Access::LocalRead, Access::RemoteWrite]
         };
-        // SAFETY: the ends are disconnected before the blocks go.
         let [ours, theirs] = [A, B].map(|end| {
+            // SAFETY: the ends are disconnected before the blocks go.
             unsafe { talk.ends[end].register(blocks[end].memory(), access[end]) }.unwrap()
         });
         let remote @ Remote { key, address } = theirs.remote();
