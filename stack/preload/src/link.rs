@@ -53,9 +53,14 @@ impl Link {
     /// Gives `stream` the options of the kernel's socket.
     pub fn new(stream: SdpStream, socket: &Socket, fd: RawFd) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        let link = Self { stream, doorbell: AtomicI32::new(UNCLAIMED) };
+        let link = Self::plain(stream);
         link.options_changed(socket, fd);
         Ok(link)
+    }
+
+    /// For a non-blocking stream that takes no options from the kernel's socket.
+    pub fn plain(stream: SdpStream) -> Self {
+        Self { stream, doorbell: AtomicI32::new(UNCLAIMED) }
     }
 
     fn apply_options(&self, socket: &Socket, fd: RawFd) -> io::Result<()> {

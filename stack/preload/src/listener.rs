@@ -74,8 +74,10 @@ fn open(
     with_tcp: bool,
 ) -> io::Result<()> {
     let only_v6 = address.is_ipv6() && sockopt::ipv6_v6only(borrow(fd))?;
-    let builder =
-        Builder::new().inheritable(true).backlog((backlog as u32).min(LONGEST_BACKLOG) + 1).only_v6(only_v6);
+    let builder = Builder::new()
+        .inheritable(true)
+        .backlog((backlog as u32).min(LONGEST_BACKLOG) + 1)
+        .only_v6(only_v6);
     let sdp = builder.bind(address).inspect_err(|error| {
         let is_foreign = error.kind() == io::ErrorKind::AddrNotAvailable;
         let code = if is_foreign { libc::ENOENT } else { errno_of(error) };

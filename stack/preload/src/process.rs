@@ -12,7 +12,7 @@ use crate::guard::{self, THREAD, lock};
 use crate::real::{self, ForkHook};
 use crate::socket::Socket;
 use crate::wait::alarm;
-use crate::{config, private, report, table};
+use crate::{config, private, report, table, upgrade};
 
 static PID: AtomicI32 = AtomicI32::new(0);
 
@@ -38,6 +38,11 @@ extern "C" fn on_load() {
 
 fn pid() -> i32 {
     rustix::process::getpid().as_raw_nonzero().get()
+}
+
+/// The process that owns this memory, without a system call.
+pub fn id() -> i32 {
+    PID.load(Relaxed)
 }
 
 /// True after `vfork`, where the memory is still the parent's but the descriptors are not.
@@ -75,6 +80,7 @@ struct Fork {
     hooks: Vec<Hooks>,
     epolls: Vec<Arc<Epoll>>,
     sockets: Vec<Arc<Socket>>,
+    movable: Vec<Arc<upgrade::Connection>>,
 }
 
 thread_local! {
@@ -95,13 +101,16 @@ extern "C" fn prepare() {
     THREAD.with(|thread| thread.set_inside(true));
     let (epolls, sockets) = (table::epolls(), table::sockets());
     let hooks: Vec<_> = HOOKS.iter().filter_map(OnceLock::get).copied().collect();
+    let movable = upgrade::before_fork(&sockets);
     // SAFETY: `Fork` keeps each owner for longer than its guard.
     let mut guards: Vec<_> = epolls.iter().map(|epoll| unsafe { hold(epoll.mutex()) }).collect();
+    // SAFETY: as above.
+    guards.extend(movable.iter().map(|connection| unsafe { hold(connection.mutex()) }));
     hooks.iter().rev().for_each(|hooks| run(hooks.prepare));
     // SAFETY: as above.
     guards.extend(sockets.iter().map(|socket| unsafe { hold(socket.mutex()) }));
     guards.push(Box::new((lock(&alarm::ALL), lock(&private::PLACING))));
-    FORK.set(Some(ManuallyDrop::new(Fork { guards, hooks, epolls, sockets })));
+    FORK.set(Some(ManuallyDrop::new(Fork { guards, hooks, epolls, sockets, movable })));
 }
 
 extern "C" fn in_parent() {
@@ -113,6 +122,7 @@ extern "C" fn in_child() {
     finish(|fork| {
         alarm::forget_all();
         fork.hooks.iter().for_each(|hooks| run(hooks.child));
+        upgrade::after_fork(&fork.movable);
         fork.sockets.iter().filter_map(|socket| socket.carrier().clone()).for_each(|c| c.forked());
         fork.epolls.iter().for_each(|epoll| epoll.forked());
     });

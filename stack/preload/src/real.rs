@@ -7,10 +7,12 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{
-    FILE, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pollfd, pthread_attr_t,
-    pthread_t, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval,
+    FILE, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t, pollfd,
+    pthread_attr_t, pthread_t, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval,
 };
 
+type Text = *const c_char;
+type Texts = *const *const c_char;
 pub type ForkHook = Option<unsafe extern "C" fn()>;
 pub type ThreadStart = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 
@@ -29,6 +31,11 @@ fn find(name: &str, address: &AtomicUsize) -> usize {
     found
 }
 
+/// The function whose name, with a NUL at its end, is `name`.
+pub fn address_of(name: &str) -> usize {
+    find(name, &AtomicUsize::new(0))
+}
+
 macro_rules! real {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
         #[allow(non_upper_case_globals)]
@@ -40,7 +47,7 @@ macro_rules! real {
             /// # Safety
             /// As for the C function.
             #[inline]
-            #[allow(clippy::too_many_arguments)]
+            #[allow(clippy::too_many_arguments, non_snake_case)]
             pub unsafe fn $name($($argument: $type),*) -> $result {
                 type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
                 let address = match address::$name.load(Relaxed) {
@@ -123,6 +130,28 @@ real! {
         -> c_long;
     fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE;
     fn fclose(file: *mut FILE) -> c_int;
+
+    fn execv(path: Text, arguments: Texts) -> c_int;
+    fn execvp(file: Text, arguments: Texts) -> c_int;
+    fn execve(path: Text, arguments: Texts, environment: Texts) -> c_int;
+    fn execvpe(file: Text, arguments: Texts, environment: Texts) -> c_int;
+    fn fexecve(fd: c_int, arguments: Texts, environment: Texts) -> c_int;
+    fn execveat(directory: c_int, path: Text, arguments: Texts, environment: Texts, flags: c_int)
+        -> c_int;
+    fn posix_spawn(pid: *mut pid_t, path: Text, actions: *const c_void, attributes: *const c_void,
+        arguments: Texts, environment: Texts) -> c_int;
+    fn posix_spawnp(pid: *mut pid_t, file: Text, actions: *const c_void, attributes: *const c_void,
+        arguments: Texts, environment: Texts) -> c_int;
+    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: c_int, new: c_int) -> c_int;
+    fn system(command: Text) -> c_int;
+    fn popen(command: Text, mode: Text) -> *mut FILE;
+    fn daemon(keeps_directory: c_int, keeps_stdio: c_int) -> c_int;
+    fn _Fork() -> pid_t;
+    fn _exit(status: c_int) -> ();
+    fn _Exit(status: c_int) -> ();
+    fn quick_exit(status: c_int) -> ();
+    fn vdprintf(fd: c_int, format: Text, list: *mut c_void) -> c_int;
+    fn __vdprintf_chk(fd: c_int, flag: c_int, format: Text, list: *mut c_void) -> c_int;
 
     fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
     fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;

@@ -53,6 +53,8 @@ pub struct Notes {
     pub rule: Option<Use>,
     /// Why it does not use SDP.
     pub excuse: Option<Arc<str>>,
+    /// Why it may never move from TCP.
+    pub needs_kernel: Option<&'static str>,
     /// SDP_ZCOPY_THRESH.
     pub zcopy_threshold: Option<c_int>,
     /// SDP_LAST_BIND_ERR, as a positive code.
@@ -142,8 +144,8 @@ impl Socket {
     /// Takes from its listener what the kernel's socket has not taken.
     pub fn inherit(&self, listener: &Self) {
         self.may_time_out.store(listener.may_time_out.load(Relaxed), Relaxed);
-        let (rule, zcopy_threshold) = listener.notes(|notes| (notes.rule, notes.zcopy_threshold));
-        self.notes(|notes| (notes.rule, notes.zcopy_threshold) = (rule, zcopy_threshold));
+        let taken = listener.notes(|notes| (notes.rule, notes.zcopy_threshold, notes.needs_kernel));
+        self.notes(|notes| (notes.rule, notes.zcopy_threshold, notes.needs_kernel) = taken);
     }
 
     pub fn mark_shared(&self) {

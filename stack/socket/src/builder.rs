@@ -50,6 +50,7 @@ pub struct Builder {
     pub(crate) backlog: Option<u32>,
     pub(crate) only_v6: Option<bool>,
     pub(crate) inheritable: Option<bool>,
+    pub(crate) exit_flush: Option<bool>,
     pub(crate) rendezvous: Option<String>,
     pub(crate) groups: Vec<Arc<Group>>,
     /// Opened when a listener or a stream is made.
@@ -97,6 +98,9 @@ impl Builder {
         /// Whether listeners and open streams on `shm` survive `fork`, and work in both processes.
         /// Such a stream then only copies, and it ends when the last process has let go.
         inheritable: bool;
+        /// Whether the end of the process closes streams that are still in use. The default is true;
+        /// otherwise the peer sees a reset.
+        exit_flush: bool;
         /// On `shm`, the abstract socket name under which the two ends meet, instead of a port. Any
         /// user can take or dial any name.
         rendezvous: String;

@@ -155,6 +155,9 @@ impl Connecting {
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn connect(fd: c_int, to: *const sockaddr, len: socklen_t) -> c_int {
+    if len >= 2 && to.as_ref().is_some_and(|to| c_int::from(to.sa_family) == libc::AF_UNSPEC) {
+        upgrade::pin(fd, upgrade::KERNEL_FEATURE);
+    }
     let mut call = Connecting::default();
     let ours =
         on_socket(fd, |socket| call.run(socket, fd, address::read(socket, to, len)?).map(|()| 0));

@@ -6,7 +6,7 @@ use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use super::{after, fail};
 use crate::log::{self, Level};
 use crate::table::{self, Entry, Kind};
-use crate::{guard, private, process, real};
+use crate::{guard, private, process, real, upgrade};
 
 /// Changes the table for the program, unless the memory is only borrowed from a parent.
 fn keep_books(work: impl FnOnce()) {
@@ -43,6 +43,7 @@ pub unsafe fn place_if_ours(fd: c_int) -> c_int {
 
 fn duplicated(old: c_int, new: c_int) -> c_int {
     if new >= 0 && new != old && (table::is_tracked(old) || table::is_tracked(new)) {
+        upgrade::duplicated(old, new);
         track(new, || table::get(old));
     }
     new
@@ -119,6 +120,19 @@ unsafe extern "C-unwind" fn syscall(
         libc::SYS_close if is_hidden(a as c_int) => return fail(libc::EBADF),
         libc::SYS_close => forget(a as c_int),
         libc::SYS_close_range => return close_range(a as c_uint, b as c_uint, c as c_int).into(),
+        libc::SYS_io_uring_setup => upgrade::go_blind(),
+        libc::SYS_clone | libc::SYS_clone3 => upgrade::before_unseen_fork(),
+        libc::SYS_execve | libc::SYS_execveat => upgrade::before_unseen_fork(),
+        libc::SYS_read
+        | libc::SYS_readv
+        | libc::SYS_recvfrom
+        | libc::SYS_recvmsg
+        | libc::SYS_write
+        | libc::SYS_writev
+        | libc::SYS_sendto
+        | libc::SYS_sendmsg
+        | libc::SYS_sendfile
+        | libc::SYS_shutdown => upgrade::pin(a as c_int, "the program makes raw system calls"),
         _ => {}
     }
     real::syscall(number, a, b, c, d, e, f)
@@ -158,6 +172,9 @@ unsafe extern "C-unwind" fn fcntl(fd: c_int, command: c_int, argument: usize) ->
         }
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => return duplicated(fd, result),
         libc::F_SETFL if result == 0 => {
+            if argument as c_int & libc::O_ASYNC != 0 {
+                upgrade::pin(fd, upgrade::KERNEL_FEATURE);
+            }
             after(fd, |socket| socket.set_nonblocking(argument as c_int & libc::O_NONBLOCK != 0));
         }
         _ => {}

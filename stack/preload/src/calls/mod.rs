@@ -9,6 +9,7 @@
 mod connections;
 mod descriptors;
 mod epoll;
+mod exec;
 mod options;
 mod passing;
 mod poll;

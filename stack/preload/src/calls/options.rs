@@ -9,8 +9,8 @@ use libc::{IPPROTO_TCP, SOL_SOCKET, socklen_t};
 use super::{after, on_socket};
 use crate::carrier::Query;
 use crate::guard::{Outcome, Stop};
-use crate::real;
 use crate::socket::Socket;
+use crate::{real, upgrade};
 
 const SDP_ZCOPY_THRESH: c_int = 80;
 const SDP_LAST_BIND_ERR: c_int = 81;
@@ -39,6 +39,20 @@ fn set_zcopy_threshold(socket: &Socket, fd: c_int, threshold: c_int) -> Outcome<
     Ok(0)
 }
 
+/// Options that change what reads and writes do, in ways that a moved connection would not follow.
+fn needs_kernel(level: c_int, name: c_int) -> bool {
+    use libc::{SO_PEEK_OFF, SO_RCVLOWAT, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS};
+    const SO_ZEROCOPY: c_int = 60;
+    match level {
+        SOL_SOCKET => {
+            [SO_RCVLOWAT, SO_PEEK_OFF, SO_ZEROCOPY, SO_TIMESTAMP, SO_TIMESTAMPNS, SO_TIMESTAMPING]
+                .contains(&name)
+        }
+        IPPROTO_TCP => matches!(name, libc::TCP_ULP | libc::TCP_INQ | libc::TCP_REPAIR),
+        _ => false,
+    }
+}
+
 fn options_changed(socket: &Socket, fd: c_int) {
     if let Some(carrier) = &*socket.carrier() {
         carrier.options_changed(socket, fd);
@@ -62,6 +76,9 @@ unsafe extern "C-unwind" fn setsockopt(
         if let Some(status) = on_socket(fd, |socket| set_zcopy_threshold(socket, fd, threshold)) {
             return status;
         }
+    }
+    if needs_kernel(level, name) {
+        upgrade::pin(fd, upgrade::KERNEL_FEATURE);
     }
     let status = real::setsockopt(fd, level, name, value, len);
     match (level, name) {
@@ -128,6 +145,9 @@ unsafe extern "C-unwind" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_
     let number = argument.cast::<c_int>();
     // The kernel too looks only at the low half.
     let low_half = c_ulong::from(request as u32);
+    if low_half == libc::FIOASYNC {
+        upgrade::pin(fd, upgrade::KERNEL_FEATURE);
+    }
     let query = match low_half {
         libc::FIONREAD => Some(Query::Unread),
         libc::TIOCOUTQ | SIOCOUTQNSD => Some(Query::Unsent),

@@ -30,6 +30,7 @@ pub unsafe fn descriptors(message: &msghdr) -> impl Iterator<Item = c_int> {
 pub unsafe fn send(message: &msghdr, real: impl FnOnce() -> isize) -> isize {
     let is_refused = |fd| {
         let left = on_socket(fd, |socket| {
+            socket.notes(|notes| notes.needs_kernel = Some("it was passed to another process"));
             socket.carried(|carrier| carrier.leave(socket, fd, Exit::Passing)).map(|()| 0)
         });
         left == Some(-1)

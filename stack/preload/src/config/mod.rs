@@ -20,6 +20,7 @@ use crate::log::{self, Destination, Level, Log};
 use crate::report::Role;
 
 const DEFAULT_FILE: &str = "/etc/libsdp.conf";
+const UPGRADE_AFTER: u32 = 100;
 const LONGEST_FILE: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +48,10 @@ pub struct Config {
     rules: Vec<Rule>,
     pub log: Log,
     pub recv_poll: RecvPoll,
+    /// The calls after which a connection under `upgrade` tries to move.
+    pub upgrade_after: usize,
+    /// Someone has chosen `upgrade`, and so to trust other hosts.
+    pub upgrades_between_hosts: bool,
 }
 
 #[inline]
@@ -106,6 +111,16 @@ impl Config {
         // The stack reports a bad value when it makes a socket.
         config.recv_poll =
             variable("SDP_RECV_POLL").and_then(|text| text.parse().ok()).unwrap_or_default();
+        let after = variable("SDP_UPGRADE_AFTER").and_then(|text| {
+            let complain = |_: &_| {
+                log::to_stderr(format_args!("SDP_UPGRADE_AFTER: {text:?} is not a count of calls"));
+            };
+            text.parse().inspect_err(complain).ok()
+        });
+        config.upgrade_after = after.unwrap_or(UPGRADE_AFTER) as usize;
+        config.upgrades_between_hosts = config.forced.is_some()
+            || !config.rules.is_empty()
+            || variable("SDP_RDMA").is_some_and(|value| value == "1");
         if let Destination::File(path) = &mut config.log.destination {
             *path = log_folder().join(&path);
         }

@@ -101,6 +101,10 @@ impl Entry {
             _ => {}
         }
         self.direct = direct.is_some();
+        if kernel_events.is_all() {
+            // Any doorbell has been closed, and its number may come again.
+            self.doorbell = None;
+        }
         if self.is_attended() && place.inbox.shadow.load().is_none() {
             place.inbox.shadow(place.fd)?;
         }

@@ -1,25 +1,183 @@
-//! The rule `upgrade`: a connection starts on TCP.
+//! The rule `upgrade`: a connection starts on TCP, and moves to SDP once it proves busy.
+//!
+//! The program's descriptor stays the TCP socket throughout. A busy `Connection` holds a `Meeting`
+//! with its peer, which yields a `Bypass`: two SDP streams under [`sdp_proto::upgrade::Move`]. Only
+//! one process ever has the bypass. Whatever it cannot serve, such as `exec` or use from a second
+//! process, sends the connection back to TCP; the `Ledger` is how forked processes agree on that.
+//! The `agent` thread does what must happen while the program is not calling.
+
+mod agent;
+mod bypass;
+mod carrier;
+mod connection;
+mod control;
+mod ledger;
+mod meeting;
+mod owner;
+mod rescue;
+mod tcp;
+mod traffic;
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use crate::kernel;
-use crate::report::{self, Role, Route};
+use rustix::io::{FdFlags, fcntl_getfd};
+
+use carrier::Upgrade;
+pub use connection::Connection;
+
+use crate::kernel::borrow;
+use crate::report::Role;
 use crate::socket::Socket;
+use crate::table::{self, Kind};
+use crate::{guard, process};
 
-const STAYED: Route = Route::Tcp("it has not moved");
+/// How long the end of a process waits for peers to take their part in going back.
+const EXIT_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The process has set up a way to use sockets that the library cannot see.
+static IS_BLIND: AtomicBool = AtomicBool::new(false);
+
+pub const KERNEL_FEATURE: &str = "it uses something that only the kernel's TCP has";
+pub const STDIO: &str = "it is used through stdio";
 
 /// The kernel has connected the socket, or has begun to.
-pub fn connected(_: &Arc<Socket>, _fd: RawFd, peer: SocketAddr) {
-    report::note(Role::Client, peer, STAYED);
+pub fn connected(socket: &Arc<Socket>, fd: RawFd, peer: SocketAddr) {
+    start(socket, fd, Role::Client, Some(peer));
 }
 
 /// The kernel has accepted the socket.
-pub fn accepted(_: &Arc<Socket>, fd: RawFd, _listener: &Socket) {
-    if report::is_wanted()
-        && let Ok(local) = kernel::local_addr(fd)
-    {
-        report::note(Role::Server, local, STAYED);
+pub fn accepted(socket: &Arc<Socket>, fd: RawFd, _listener: &Socket) {
+    start(socket, fd, Role::Server, None);
+}
+
+fn start(socket: &Arc<Socket>, fd: RawFd, role: Role, server: Option<SocketAddr>) {
+    let connection = Connection::new(socket, fd, role, server);
+    socket.set_carrier(Some(Box::new(Upgrade(connection.clone()))));
+    if socket.descriptors().iter().any(|fd| *fd <= libc::STDERR_FILENO) {
+        connection.pin(STDIO);
+    } else if let Some(reason) = socket.notes(|notes| notes.needs_kernel) {
+        connection.pin(reason);
     }
+    connection.move_if_busy(fd);
+}
+
+fn connection_of(socket: &Socket) -> Option<Arc<Connection>> {
+    socket.carried_by(|upgrade: &Upgrade| Ok(upgrade.0.clone())).ok()
+}
+
+/// Puts `fd` on TCP for good, if it is a socket that may move. It returns once that is done.
+pub fn pin(fd: RawFd, reason: &'static str) {
+    if table::kind(fd) != Kind::Socket {
+        return;
+    }
+    let _ = guard::enter(|| {
+        table::with_socket(fd, |socket| {
+            socket.notes(|notes| notes.needs_kernel = Some(reason));
+            connection_of(socket).inspect(|connection| connection.pin(reason));
+            Ok(())
+        })
+    });
+}
+
+/// The program has made `new` a copy of `fd`. The table misses the copies of a `vfork` child.
+pub fn duplicated(fd: RawFd, new: RawFd) {
+    if table::kind(fd) == Kind::Socket && (new <= libc::STDERR_FILENO || process::is_borrowed()) {
+        pin(fd, "it was given to stdio or to another program");
+    }
+}
+
+fn pin_each(reason: &'static str, is_concerned: impl Fn(RawFd) -> bool) {
+    let sockets = table::known(0..=RawFd::MAX).filter(|(_, kind)| *kind == Kind::Socket);
+    sockets.filter(|(fd, _)| is_concerned(*fd)).for_each(|(fd, _)| pin(fd, reason));
+}
+
+/// Call before another program starts with this process's descriptors.
+pub fn before_spawn() {
+    let is_inherited =
+        |fd| fcntl_getfd(borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
+    pin_each("another program has inherited it", is_inherited);
+}
+
+/// Call before a copy of this process is made that the library would not know of.
+pub fn before_unseen_fork() {
+    pin_each("it was shared without fork", |_| true);
+}
+
+/// Keeps every connection of this process on TCP from now on.
+pub fn go_blind() {
+    IS_BLIND.store(true, Relaxed);
+    pin_each("the program uses io_uring", |_| true);
+}
+
+/// Every connection of this process, with those that only the agent still has.
+fn all(sockets: &[Arc<Socket>]) -> Vec<Arc<Connection>> {
+    let mut all = agent::charges();
+    all.extend(sockets.iter().filter_map(|socket| connection_of(socket)));
+    all.sort_by_key(Arc::as_ptr);
+    all.dedup_by(|a, b| Arc::ptr_eq(a, b));
+    all
+}
+
+/// The process is about to end, or to become another program. Nothing may depend on it afterwards.
+pub fn depart() {
+    let _ = guard::enter(|| {
+        if !process::is_borrowed() {
+            let (all, deadline) = (all(&table::sockets()), Instant::now() + EXIT_PATIENCE);
+            all.iter().for_each(|connection| connection.let_go(false));
+            all.iter().for_each(|connection| connection.await_handover(deadline));
+        }
+        Ok(())
+    });
+}
+
+/// As [`depart`], where [`stay`] could not follow.
+pub fn hand_over() {
+    let has_bypass = |fd| {
+        let look =
+            |socket: &Arc<Socket>| Ok(connection_of(socket).is_some_and(|it| it.has_bypass()));
+        guard::enter(|| table::with_socket(fd, look)) == Ok(true)
+    };
+    if !process::is_borrowed() {
+        pin_each("the program tried to become another", has_bypass);
+    }
+}
+
+/// Undoes [`depart`], after an `exec` that failed.
+pub fn stay() {
+    let _ = guard::enter(|| {
+        if !process::is_borrowed() {
+            let sockets = table::sockets();
+            sockets.iter().filter_map(|socket| connection_of(socket)).for_each(|it| it.rejoin());
+        }
+        Ok(())
+    });
+}
+
+/// Destructors of libraries run after the program's own exit handlers, which may still use sockets.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_EXIT: extern "C" fn() = {
+    extern "C" fn on_exit() {
+        depart();
+    }
+    on_exit
+};
+
+/// Counts the coming child as a holder of each connection. The caller locks them during the fork.
+pub fn before_fork(sockets: &[Arc<Socket>]) -> Vec<Arc<Connection>> {
+    let all = all(sockets);
+    let mut pages = ledger::Pages::default();
+    all.iter().for_each(|connection| connection.share(&mut pages));
+    all
+}
+
+/// In the child, once the stack has let go of the parent's streams.
+pub fn after_fork(connections: &[Arc<Connection>]) {
+    agent::forget();
+    connections.iter().for_each(|connection| connection.forked());
 }

@@ -189,6 +189,7 @@ impl Move {
     }
 
     /// Whether [`invite`](Self::invite) would still have an effect.
+    #[inline]
     pub fn may_invite(&self) -> bool {
         self.inbound.ready == Step::No && !self.is_going_back() && !self.lost
     }
@@ -385,6 +386,7 @@ impl Move {
     }
 
     /// Whether the connection is plain TCP again, once no duty is left.
+    #[inline]
     pub fn is_over(&self) -> bool {
         let Self { inbound, outbound, lost, .. } = self;
         let inbound_is_over = inbound.taken
@@ -393,6 +395,13 @@ impl Move {
         let outbound_is_over =
             outbound.resend == Step::Done || (*lost && outbound.resend == Step::No);
         inbound_is_over && outbound_is_over && self.reset != Step::Due
+    }
+
+    /// A value that changes whenever a waiting program may have to look again.
+    #[inline]
+    pub fn phase(&self) -> impl Copy + Eq + use<> {
+        let ending = (self.inbound.finished, self.is_going_back(), self.lost, self.is_over());
+        (std::mem::discriminant(&self.reading()), self.writing(), ending)
     }
 
     /// Whether either end has asked to go back.

@@ -265,7 +265,11 @@ fn every_byte_arrives_in_order_or_the_reader_sees_a_reset() {
             if !reader.is_gone {
                 assert!(reader.saw_end || is_reset, "seed {seed}: stuck in {:?}", reader.state);
                 assert!(!reader.saw_end || reader.read == writer.written, "seed {seed}: cut short");
-                assert!(reader.is_plain || !reader.state.is_going_back(), "seed {seed}: {:?}", reader.state);
+                assert!(
+                    reader.is_plain || !reader.state.is_going_back(),
+                    "seed {seed}: {:?}",
+                    reader.state
+                );
             }
         }
         for (total, count) in totals.iter_mut().zip([switches, resends, rescues]) {

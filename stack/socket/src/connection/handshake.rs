@@ -95,6 +95,7 @@ impl Connection {
             inner,
             this: this.clone(),
             is_inheritable: settings.inheritable == Some(true),
+            flushes_at_exit: settings.exit_flush != Some(false),
             is_shared: false.into(),
             version: AtomicU32::new(0),
             next_place: AtomicU32::new(0),

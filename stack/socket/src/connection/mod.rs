@@ -42,6 +42,7 @@ pub(crate) struct Connection {
     pub id: usize,
     this: Weak<Self>,
     is_inheritable: bool,
+    flushes_at_exit: bool,
     is_shared: AtomicBool,
     group: Option<Arc<Group>>,
 }

@@ -206,6 +206,9 @@ impl Connection {
             })
         });
         let Some(mut inner) = locked else { return true };
+        if !self.flushes_at_exit && !inner.care.released {
+            return true;
+        }
         if let Some(share) = &mut inner.share {
             share.leave();
             return true;

@@ -1,0 +1,169 @@
+//! A connection that may move, as a socket's carrier.
+
+use std::ffi::c_int;
+use std::io::{IoSlice, IoSliceMut};
+use std::net::Shutdown;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::task::Waker;
+
+use sdp_proto::upgrade::{Reading, Writing};
+
+use super::bypass::Bypass;
+use super::connection::State;
+use super::ledger::Ledger;
+use super::{Connection, tcp};
+use crate::carrier::{Carrier, Direction, Events, Exit, Query};
+use crate::guard::{Outcome, Stop};
+use crate::kernel::borrow;
+use crate::socket::Socket;
+
+/// Dropping it is this process's close: it outlives the descriptors only in a call that still runs.
+pub struct Upgrade(pub Arc<Connection>);
+
+impl Drop for Upgrade {
+    fn drop(&mut self) {
+        self.0.let_go(true);
+    }
+}
+
+impl Upgrade {
+    #[inline]
+    fn bypassed<T>(&self, work: impl FnOnce(&mut Bypass, &Ledger) -> T) -> Option<T> {
+        if !self.0.has_bypass() {
+            return None;
+        }
+        self.0.with(|state| Some(work(state.bypass.as_mut()?, &state.ledger)))
+    }
+
+    #[inline]
+    fn transfer(
+        &self,
+        direction: Direction,
+        work: impl FnOnce(&mut State) -> Option<Outcome<usize>>,
+    ) -> Outcome<usize> {
+        self.0.claim();
+        self.0.with(|state| {
+            let outcome = work(state).unwrap_or(Err(Stop::Kernel));
+            state.in_kernel[direction as usize] += u32::from(outcome == Err(Stop::Kernel));
+            outcome
+        })
+    }
+}
+
+impl Carrier for Upgrade {
+    fn recv(
+        &self,
+        socket: &Socket,
+        _: RawFd,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Outcome<usize> {
+        self.transfer(Direction::In, |state| {
+            state.invite();
+            let bypass = state.bypass.as_mut().filter(|_| flags & libc::MSG_OOB == 0)?;
+            Some(bypass.recv(socket, &state.ledger, into, flags))
+        })
+    }
+
+    fn send(&self, socket: &Socket, _: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
+        if flags & libc::MSG_OOB != 0 {
+            self.0.pin("it carries urgent data");
+        }
+        self.transfer(Direction::Out, |state| {
+            let bypass = state.bypass.as_mut()?;
+            if bypass.state.writing() == Writing::Invited
+                && state.in_kernel[Direction::Out as usize] == 0
+                && bypass.switch(&state.ledger).is_err()
+            {
+                state.retreat();
+            }
+            Some(state.bypass.as_mut()?.send(socket, &state.ledger, from))
+        })
+    }
+
+    fn passed(&self, socket: &Socket, direction: Direction, count: usize) {
+        self.0.passed(socket, direction, count);
+    }
+
+    fn kernel_events(&self) -> Events {
+        self.0.claim();
+        self.0.kernel_events()
+    }
+
+    fn poll(&self, _: &Socket, interest: Events) -> Events {
+        self.bypassed(|bypass, ledger| bypass.poll(ledger, interest)).unwrap_or_default()
+    }
+
+    fn arm(&self, _: &Socket, interest: Events, waker: &Waker) -> Events {
+        self.bypassed(|bypass, ledger| bypass.arm_for(ledger, interest, waker)).unwrap_or_default()
+    }
+
+    fn disarm(&self, waker: &Waker) {
+        self.bypassed(|bypass, _| bypass.data.disarm(waker));
+    }
+
+    fn rewards_spinning(&self) -> bool {
+        self.0.rewards_spinning()
+    }
+
+    fn doorbell(&self) -> Option<RawFd> {
+        self.bypassed(|bypass, _| bypass.data.doorbell())?
+    }
+
+    fn answer_doorbell(&self, hung_up: bool) {
+        self.bypassed(|bypass, _| bypass.data.answer_doorbell(hung_up));
+    }
+
+    fn arrivals(&self, waker: Option<&Waker>) -> u64 {
+        self.bypassed(|bypass, _| bypass.data.arrivals(waker)).unwrap_or(0)
+    }
+
+    fn shutdown(&self, _: &Socket, fd: RawFd, how: Shutdown) -> Outcome<()> {
+        self.0.claim();
+        // Under the lock, so that a bypass never begins on a socket that is being shut down.
+        let outcome = self.0.with(|state| {
+            let Some(bypass) = &mut state.bypass else { return tcp::shut_down(borrow(fd), how) };
+            if how != Shutdown::Write {
+                bypass.is_read_shut = true;
+                tcp::shut_down(borrow(fd), Shutdown::Read)?;
+            }
+            if how != Shutdown::Read {
+                bypass.state.shut_down();
+                bypass.advance(&state.ledger);
+            }
+            Ok(())
+        });
+        self.0.reroute();
+        Ok(outcome?)
+    }
+
+    fn query(&self, _: &Socket, query: Query) -> Outcome<c_int> {
+        if query != Query::Unread {
+            return Err(Stop::Kernel);
+        }
+        self.0.claim();
+        let unread = self.bypassed(|bypass, ledger| {
+            bypass.poll(ledger, Events::IN);
+            match bypass.state.reading() {
+                Reading::Tcp | Reading::Watchful => None,
+                Reading::Prefix(left) => match tcp::unread(bypass.tcp()) {
+                    arrived if arrived < left => Some(arrived),
+                    _ => Some(left + bypass.unread() as u64),
+                },
+                Reading::Sdp => Some(bypass.unread() as u64),
+                Reading::Ended | Reading::Wait => Some(0),
+            }
+        });
+        unread.flatten().map(|len| len.try_into().unwrap_or(c_int::MAX)).ok_or(Stop::Kernel)
+    }
+
+    fn leave(&self, _: &Socket, _: RawFd, exit: Exit) -> Outcome<()> {
+        self.0.pin(if exit == Exit::Stdio {
+            super::STDIO
+        } else {
+            "it was passed to another process"
+        });
+        Ok(())
+    }
+}

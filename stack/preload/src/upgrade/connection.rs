@@ -1,0 +1,316 @@
+//! One TCP connection's way from plain to moved and back, in one process.
+
+mod holders;
+
+use std::borrow::Cow;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, RawFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Wake, Waker};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::io::fcntl_dupfd_cloexec;
+use sdp_proto::upgrade::Reading;
+
+use super::agent::{self, Need};
+use super::bypass::Bypass;
+use super::ledger::Place;
+use super::meeting::{Ends, Meeting, Progress};
+use super::{IS_BLIND, tcp};
+use crate::carrier::{Direction, Events};
+use crate::guard::lock;
+use crate::kernel::{self, borrow};
+use crate::report::{self, Role, Route};
+use crate::socket::Socket;
+use crate::{config, private};
+
+/// A call that moves this much counts as one more call.
+const BYTES_PER_CALL: usize = 5 << 10;
+
+/// How long a call waits for a meeting that the peer is known to be at.
+const MEETING_PATIENCE: Duration = Duration::from_millis(10);
+
+const NAP: Duration = Duration::from_micros(100);
+
+const UNSEEN: &str = "some of its traffic does not go through the C library";
+
+/// Flags beside the kernel's events in [`Connection::routing`].
+const SPINS: u32 = 1 << 16;
+const HAS_BYPASS: u32 = 1 << 17;
+
+pub struct Connection {
+    state: Mutex<State>,
+    socket: Weak<Socket>,
+    role: Role,
+    /// For the report.
+    server: Option<SocketAddr>,
+    routing: AtomicU32,
+    /// It has been shared, and the ledger does not know yet that this process uses it.
+    is_unclaimed: AtomicBool,
+    was_polled: AtomicBool,
+}
+
+pub struct State {
+    pub(super) ledger: Place,
+    meeting: Option<Box<Meeting>>,
+    pub(super) bypass: Option<Box<Bypass>>,
+    /// The calls that are under way in the kernel, in each direction.
+    pub(super) in_kernel: [u32; 2],
+    /// The calls since it began, or since it last failed or ceased to move.
+    activity: usize,
+    /// Each of those doubles the activity that the next try needs.
+    setbacks: u32,
+    has_let_go: bool,
+    is_reported: bool,
+    excuse: Cow<'static, str>,
+}
+
+impl Wake for Connection {
+    fn wake(self: Arc<Self>) {
+        agent::wake(self);
+    }
+}
+
+impl Connection {
+    pub(super) fn new(
+        socket: &Arc<Socket>,
+        fd: RawFd,
+        role: Role,
+        server: Option<SocketAddr>,
+    ) -> Arc<Self> {
+        let plain = Events::all().bits();
+        Arc::new(Self {
+            state: Mutex::new(State {
+                ledger: Place::Private(Default::default()),
+                meeting: None,
+                bypass: None,
+                in_kernel: [0; 2],
+                activity: 0,
+                setbacks: 0,
+                has_let_go: false,
+                is_reported: false,
+                excuse: "it was never busy".into(),
+            }),
+            socket: Arc::downgrade(socket),
+            role,
+            server: server.or_else(|| report::is_wanted().then(|| kernel::local_addr(fd).ok())?),
+            routing: AtomicU32::new(plain),
+            is_unclaimed: AtomicBool::new(false),
+            was_polled: AtomicBool::new(false),
+        })
+    }
+
+    pub fn mutex(&self) -> &Mutex<State> {
+        &self.state
+    }
+
+    /// Runs `work` under the lock, and then tells pollers of what has changed.
+    #[inline]
+    pub(super) fn with<T>(self: &Arc<Self>, work: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = lock(&self.state);
+        let before = state.bypass.as_ref().map(|bypass| bypass.state.phase());
+        let outcome = work(&mut state);
+        if state.bypass.as_ref().map(|bypass| bypass.state.phase()) != before {
+            self.settle(&mut state);
+            drop(state);
+            self.reroute();
+        }
+        outcome
+    }
+
+    pub(super) fn reroute(&self) {
+        self.socket.upgrade().inspect(|socket| socket.rerouted());
+    }
+
+    #[cold]
+    fn settle(self: &Arc<Self>, state: &mut State) {
+        if state.bypass.take_if(|bypass| bypass.is_over()).is_some() {
+            state.ledger.stop_driving();
+            state.set_back();
+        }
+        let routing = match &state.bypass {
+            Some(bypass) => {
+                let (events, reading) = (bypass.kernel_events(), bypass.state.reading());
+                let spins = reading == Reading::Sdp || !events.intersects(Events::OUT);
+                if bypass.state.is_going_back() || bypass.state.is_lost() {
+                    agent::wake(self.clone());
+                }
+                events.bits() | HAS_BYPASS | if spins { SPINS } else { 0 }
+            }
+            None => Events::all().bits(),
+        };
+        self.routing.store(routing, SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn kernel_events(&self) -> Events {
+        if !self.was_polled.load(Relaxed) {
+            self.was_polled.store(true, Relaxed);
+        }
+        Events::from_bits_truncate(self.routing.load(SeqCst))
+    }
+
+    #[inline]
+    pub(super) fn has_bypass(&self) -> bool {
+        self.routing.load(SeqCst) & HAS_BYPASS != 0
+    }
+
+    #[inline]
+    pub(super) fn rewards_spinning(&self) -> bool {
+        self.routing.load(Relaxed) & SPINS != 0
+    }
+
+    /// The kernel has finished a call that was left to it.
+    pub(super) fn passed(self: &Arc<Self>, socket: &Socket, direction: Direction, count: usize) {
+        let is_busy = self.with(|state| {
+            let under_way = &mut state.in_kernel[direction as usize];
+            *under_way = under_way.saturating_sub(1);
+            state.ledger.count(direction, count);
+            state.activity = state.activity.saturating_add(count.min(1) + count / BYTES_PER_CALL);
+            state.invite();
+            state.is_due()
+        });
+        if is_busy && let Some(fd) = socket.descriptor() {
+            self.move_if_busy(fd);
+        }
+    }
+
+    pub(super) fn move_if_busy(self: &Arc<Self>, fd: RawFd) {
+        if !self.with(|state| state.is_due() && self.call_meeting(state, fd)) {
+            return;
+        }
+        self.tend(false);
+        let began = Instant::now();
+        let patience = MEETING_PATIENCE * if config::get().upgrade_after == 0 { 50 } else { 1 };
+        let is_imminent = || lock(&self.state).meeting.as_ref().is_some_and(|it| it.is_imminent());
+        while is_imminent() && began.elapsed() < patience {
+            thread::sleep(NAP);
+        }
+    }
+
+    /// True if a meeting on this host has begun.
+    fn call_meeting(self: &Arc<Self>, state: &mut State, fd: RawFd) -> bool {
+        state.activity = 0;
+        if !state.ledger.may_drive() || IS_BLIND.load(Relaxed) || !tcp::is_established(borrow(fd)) {
+            if state.ledger.has_others() && !state.ledger.is_pinned.load(SeqCst) {
+                state.excuse = "several processes use it".into();
+            }
+            return false;
+        }
+        let copy = fcntl_dupfd_cloexec(borrow(fd), 3).map(private::adopt).ok();
+        let Some((ends, copy)) = copy.and_then(|copy| Some((Ends::of(&copy, self.role)?, copy)))
+        else {
+            state.set_back();
+            return false;
+        };
+        if !ends.is_allowed() {
+            state.pin("its peer is on another host, and nothing allows verbs");
+        } else if agent::adopt(self) {
+            state.excuse = "its peer did not offer to move".into();
+            state.meeting = Some(Box::new(Meeting::new(copy, ends)));
+        }
+        state.meeting.is_some() && ends.is_on_one_host
+    }
+
+    pub(super) fn is_recalled(&self) -> bool {
+        lock(&self.state).ledger.is_recalled.load(SeqCst)
+    }
+
+    /// The agent's turn.
+    pub(super) fn tend(self: &Arc<Self>, is_patrol: bool) -> Need {
+        let waker = Waker::from(self.clone());
+        self.with(|state| {
+            let need = self.attend_meeting(state, &waker);
+            if is_patrol && state.bypass.as_ref().is_some_and(|bypass| bypass.has_strays()) {
+                state.pin(UNSEEN);
+            }
+            state.invite();
+            let need = state.bypass.as_mut().map_or(need, |bypass| {
+                bypass.advance(&state.ledger);
+                if bypass.is_over() { Need::Nothing } else { bypass.arm(&waker) }
+            });
+            if need == Need::Nothing {
+                self.settle(state);
+                agent::dismiss(self);
+            }
+            need
+        })
+    }
+
+    fn attend_meeting(&self, state: &mut State, waker: &Waker) -> Need {
+        let Some(mut meeting) = state.meeting.take().filter(|_| state.ledger.may_drive()) else {
+            return Need::Nothing;
+        };
+        let need = match meeting.poll(waker) {
+            Ok(Progress::Waiting) => Need::Watching,
+            Ok(Progress::Retrying) => Need::Retry,
+            Ok(Progress::Met(streams))
+                if tcp::is_established(meeting.tcp.as_fd()) && state.ledger.start_driving() =>
+            {
+                self.report(state, Some(Route::Sdp(&streams[1])));
+                state.ledger.is_fragile.store(!meeting.ends.is_on_one_host, SeqCst);
+                state.bypass = Some(Box::new(Bypass::new(meeting.tcp, meeting.ends, streams)));
+                return Need::Watching;
+            }
+            outcome => {
+                state.excuse =
+                    outcome.err().map_or("it was ending".into(), |it| it.to_string().into());
+                state.set_back();
+                return Need::Nothing;
+            }
+        };
+        state.meeting = Some(meeting);
+        need
+    }
+
+    fn report(&self, state: &mut State, route: Option<Route>) {
+        if let Some(server) = self.server.filter(|_| !state.is_reported) {
+            report::note(self.role, server, route.unwrap_or(Route::Tcp(&state.excuse)));
+        }
+        state.is_reported = true;
+    }
+}
+
+impl State {
+    fn is_due(&self) -> bool {
+        self.activity >= config::get().upgrade_after << self.setbacks
+            && self.meeting.is_none()
+            && self.bypass.is_none()
+            && !self.has_let_go
+            && !self.ledger.is_pinned.load(Relaxed)
+    }
+
+    fn set_back(&mut self) {
+        (self.activity, self.setbacks) = (0, (self.setbacks + 1).min(16));
+    }
+
+    fn pin(&mut self, reason: &'static str) {
+        if !self.ledger.is_pinned.swap(true, SeqCst) {
+            self.excuse = reason.into();
+        }
+        self.ledger.is_recalled.store(true, SeqCst);
+    }
+
+    /// Lets the peer switch, as soon as no read could sleep through that.
+    #[inline]
+    pub(super) fn invite(&mut self) {
+        if let Some(bypass) = &mut self.bypass
+            && self.in_kernel[Direction::In as usize] == 0
+            && bypass.state.may_invite()
+            && bypass.invite(&self.ledger).is_err()
+        {
+            self.retreat();
+        }
+    }
+
+    #[cold]
+    pub(super) fn retreat(&mut self) {
+        self.pin(UNSEEN);
+        if let Some(bypass) = &mut self.bypass {
+            bypass.advance(&self.ledger);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! What all the processes that hold one connection must agree on.
+
+use std::ops::Deref;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::carrier::Direction;
+use crate::process;
+
+const NOBODY: i32 = 0;
+const SEVERAL: i32 = -1;
+const LEDGERS_PER_PAGE: usize = 64;
+
+/// All zeros is a connection that one process holds.
+#[derive(Default)]
+pub struct Ledger {
+    /// The processes that hold it, less one. One that dies unseen stays counted, which is safe.
+    others: AtomicI32,
+    /// The only holder that has used it since it was shared, [`NOBODY`] or [`SEVERAL`].
+    user: AtomicI32,
+    /// The process that has the bypass, or [`NOBODY`].
+    driver: AtomicI32,
+    /// The bytes that have been taken from TCP, and given to it.
+    on_tcp: [AtomicU64; 2],
+    pub is_pinned: AtomicBool,
+    /// Someone is waiting for the driver to go back to TCP.
+    pub is_recalled: AtomicBool,
+    /// If the driver died now, the peer could not tell whether bytes were lost.
+    pub is_fragile: AtomicBool,
+}
+
+impl Ledger {
+    pub fn on_tcp(&self, direction: Direction) -> u64 {
+        self.on_tcp[direction as usize].load(SeqCst)
+    }
+
+    pub fn count(&self, direction: Direction, len: usize) {
+        self.on_tcp[direction as usize].fetch_add(len as u64, SeqCst);
+    }
+
+    pub fn add_holder(&self) {
+        self.others.fetch_add(1, SeqCst);
+    }
+
+    /// True if others are left.
+    pub fn remove_holder(&self) -> bool {
+        let _ = self.user.compare_exchange(process::id(), NOBODY, SeqCst, SeqCst);
+        self.others.fetch_sub(1, SeqCst) > 0
+    }
+
+    pub fn has_others(&self) -> bool {
+        self.others.load(SeqCst) > 0
+    }
+
+    /// This process is about to use the connection. No other can become its driver from now on.
+    pub fn add_user(&self) {
+        let me = process::id();
+        let _ = self.user.fetch_update(SeqCst, SeqCst, |user| {
+            Some(if user == NOBODY || user == me { me } else { SEVERAL })
+        });
+    }
+
+    pub fn may_drive(&self) -> bool {
+        if !self.has_others() {
+            self.user.store(process::id(), SeqCst);
+        }
+        self.user.load(SeqCst) == process::id() && !self.is_pinned.load(SeqCst)
+    }
+
+    /// Either this sees a new user or pin, or their process sees this driver.
+    pub fn start_driving(&self) -> bool {
+        self.is_recalled.store(false, SeqCst);
+        let is_claimed =
+            self.driver.compare_exchange(NOBODY, process::id(), SeqCst, SeqCst).is_ok();
+        if is_claimed && !self.may_drive() {
+            self.stop_driving();
+            return false;
+        }
+        is_claimed
+    }
+
+    pub fn stop_driving(&self) {
+        self.driver.store(NOBODY, SeqCst);
+    }
+
+    pub fn driver(&self) -> Option<i32> {
+        Some(self.driver.load(SeqCst)).filter(|pid| *pid != NOBODY)
+    }
+}
+
+/// Memory that forked children share.
+pub struct Shared<T>(NonNull<T>);
+
+// SAFETY: it gives only shared references to `T`.
+unsafe impl<T: Sync> Send for Shared<T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    /// # Safety
+    /// `T` is made of atomics.
+    pub unsafe fn zeroed() -> Option<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping aliases nothing.
+        let start = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), size_of::<T>(), access, MapFlags::SHARED)
+        };
+        NonNull::new(start.ok()?.cast()).map(Self)
+    }
+}
+
+impl<T> Deref for Shared<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: it is mapped until `self` is dropped, and atomics are valid in any state.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T> Drop for Shared<T> {
+    fn drop(&mut self) {
+        // SAFETY: every reference into it borrows from `self`.
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<T>()) };
+    }
+}
+
+type Page = Shared<[Ledger; LEDGERS_PER_PAGE]>;
+
+/// Hands out shared ledgers during one fork.
+#[derive(Default)]
+pub struct Pages(Option<(Arc<Page>, usize)>);
+
+impl Pages {
+    fn next(&mut self) -> Option<(Arc<Page>, usize)> {
+        self.0 = match self.0.take() {
+            Some((page, index)) if index + 1 < LEDGERS_PER_PAGE => Some((page, index + 1)),
+            // SAFETY: a ledger is made of atomics.
+            _ => unsafe { Page::zeroed() }.map(|page| (Arc::new(page), 0)),
+        };
+        self.0.clone()
+    }
+}
+
+/// Where a connection's ledger is. Most are never shared.
+pub enum Place {
+    Private(Ledger),
+    Shared(Arc<Page>, usize),
+}
+
+impl Place {
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::Shared(..))
+    }
+
+    /// Moves it to where a child will see it, with no user. False if there is no memory.
+    pub fn share(&mut self, pages: &mut Pages) -> bool {
+        let Some((page, index)) = pages.next() else { return false };
+        let new = &page[index];
+        new.driver.store(self.driver.load(SeqCst), SeqCst);
+        new.is_pinned.store(self.is_pinned.load(SeqCst), SeqCst);
+        new.is_recalled.store(self.is_recalled.load(SeqCst), SeqCst);
+        new.is_fragile.store(self.is_fragile.load(SeqCst), SeqCst);
+        for direction in [Direction::In, Direction::Out] {
+            new.count(direction, self.on_tcp(direction) as usize);
+        }
+        *self = Self::Shared(page, index);
+        true
+    }
+}
+
+impl Deref for Place {
+    type Target = Ledger;
+
+    fn deref(&self) -> &Ledger {
+        match self {
+            Self::Private(ledger) => ledger,
+            Self::Shared(page, index) => &page[*index],
+        }
+    }
+}
+
+/// What wakes one process's agent. Processes may share one, and then wake each other needlessly.
+pub struct Bell {
+    pub rings: AtomicU32,
+    /// Counts the rings that came with a recall.
+    pub recalls: AtomicU32,
+}

@@ -1,0 +1,232 @@
+//! How the two ends of a busy connection find each other, without a byte on the connection itself.
+//!
+//! On one host, whoever is busy first listens under a name made of the connection's addresses.
+//! Between hosts, the TCP client listens on `verbs` at its own address and port. The other end dials
+//! twice. On each stream it sends a hello, which the listener answers once it has checked both:
+//!
+//! ```text
+//! 0 "SDPmove"  7 version  8 which stream  9 on shm the TCP socket's inode, on verbs the two ports
+//! ```
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use sockets_direct::{Builder, Path, Readiness, SdpListener, SdpStream, Transport};
+
+use super::owner;
+use crate::report::Role;
+use crate::{config, kernel};
+
+const GREETING: &[u8; 8] = b"SDPmove\x01";
+const HELLO_LEN: usize = 13;
+
+/// What the streams of a named meeting show as their address. It holds no port.
+const NOMINAL: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, u16::MAX);
+
+/// How long to wait for the peer to become busy too.
+const LIFETIME: Duration = Duration::from_secs(30);
+const FIRST_REDIAL: Duration = Duration::from_millis(4);
+
+/// Beyond this many unchecked streams the oldest is dropped, so silent strangers block nobody.
+const MAX_GUESTS: usize = 8;
+
+/// The two ends of the TCP connection.
+#[derive(Clone, Copy)]
+pub struct Ends {
+    pub role: Role,
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    pub is_on_one_host: bool,
+}
+
+impl Ends {
+    pub fn of(tcp: &OwnedFd, role: Role) -> Option<Self> {
+        let canonical = |address: SocketAddr| (address.ip().to_canonical(), address.port()).into();
+        let local = canonical(kernel::local_addr(tcp.as_raw_fd()).ok()?);
+        let peer: SocketAddr = canonical(kernel::peer_addr(tcp.as_raw_fd())?);
+        let is_on_one_host = sdp_fabric::shm::is_local(peer.ip()).ok()?;
+        (local != peer).then_some(Self { role, local, peer, is_on_one_host })
+    }
+
+    fn client_and_server(&self) -> (SocketAddr, SocketAddr) {
+        if self.role == Role::Client { (self.local, self.peer) } else { (self.peer, self.local) }
+    }
+
+    pub fn is_allowed(&self) -> bool {
+        self.is_on_one_host || config::get().upgrades_between_hosts
+    }
+
+    /// The same at both ends.
+    fn ports(&self) -> u32 {
+        let (client, server) = self.client_and_server();
+        u32::from(client.port()) << 16 | u32::from(server.port())
+    }
+}
+
+/// One of the two streams, until its hello has been checked.
+struct Guest {
+    stream: SdpStream,
+    /// What it is for, once known: 0 for control and 1 for data.
+    purpose: Option<u8>,
+    is_greeted: bool,
+    is_checked: bool,
+}
+
+pub struct Meeting {
+    pub tcp: OwnedFd,
+    pub ends: Ends,
+    builder: Builder,
+    listener: Option<SdpListener>,
+    guests: Vec<Guest>,
+    began: Instant,
+    next_try: Instant,
+}
+
+pub enum Progress {
+    /// The waker will be woken.
+    Waiting,
+    /// It must be polled again soon.
+    Retrying,
+    /// The control stream and the data stream.
+    Met([SdpStream; 2]),
+}
+
+impl Meeting {
+    pub fn new(tcp: OwnedFd, ends: Ends) -> Self {
+        let builder = Builder::new().path(Path::BCopy).exit_flush(false);
+        let (client, server) = ends.client_and_server();
+        let builder = if ends.is_on_one_host {
+            // An abstract name has room for two IPv6 addresses only in their shortest form.
+            builder
+                .transport(Transport::Shm)
+                .source(NOMINAL.0.into())
+                .rendezvous(format!("sdp/{client}{server}"))
+        } else {
+            builder.transport(Transport::Verbs).source(ends.local.ip())
+        };
+        let began = Instant::now();
+        Self { tcp, ends, builder, listener: None, guests: Vec::new(), began, next_try: began }
+    }
+
+    /// Whether the peer is known to be here, so that the meeting will soon be over.
+    pub fn is_imminent(&self) -> bool {
+        self.ends.is_on_one_host && !self.guests.is_empty()
+    }
+
+    pub fn poll(&mut self, waker: &Waker) -> io::Result<Progress> {
+        let now = Instant::now();
+        if now - self.began > LIFETIME {
+            return Err(io::Error::new(ErrorKind::TimedOut, "the peer does not run the library"));
+        }
+        if self.listener.is_none() && self.guests.is_empty() {
+            if now < self.next_try {
+                let is_soon = now - self.began < Duration::from_secs(1);
+                return Ok(if is_soon { Progress::Retrying } else { Progress::Waiting });
+            }
+            self.next_try = now + FIRST_REDIAL + (now - self.began) / 2;
+            self.open()?;
+        }
+        self.let_in(waker)?;
+        let count = self.guests.len();
+        for mut guest in std::mem::take(&mut self.guests) {
+            if self.check(&mut guest, waker).is_ok() {
+                self.guests.push(guest);
+            }
+        }
+        if self.listener.is_none() && self.guests.len() < count.max(1) {
+            self.guests.clear();
+            return Ok(Progress::Retrying);
+        }
+        self.conclude()
+    }
+
+    fn open(&mut self) -> io::Result<()> {
+        let Ends { role, is_on_one_host, .. } = self.ends;
+        let address = if is_on_one_host { NOMINAL.into() } else { self.ends.client_and_server().0 };
+        if is_on_one_host || role == Role::Client {
+            match self.builder.bind(address) {
+                Err(error) if is_on_one_host && error.kind() == ErrorKind::AddrInUse => {}
+                listener => return self.listener.insert(listener?).set_nonblocking(true),
+            }
+        }
+        for purpose in [Some(0), Some(1)] {
+            let stream = self.builder.connect_nonblocking(address)?;
+            self.guests.push(Guest { stream, purpose, is_greeted: false, is_checked: false });
+        }
+        Ok(())
+    }
+
+    fn let_in(&mut self, waker: &Waker) -> io::Result<()> {
+        let Some(listener) = &self.listener else { return Ok(()) };
+        for _ in 0..MAX_GUESTS {
+            if listener.arm(waker).is_empty() {
+                return Ok(());
+            }
+            let stream = listener.accept()?.0;
+            stream.set_nonblocking(true)?;
+            self.guests.push(Guest { stream, purpose: None, is_greeted: false, is_checked: false });
+            if self.guests.len() > MAX_GUESTS {
+                self.guests.remove(0);
+            }
+        }
+        waker.wake_by_ref();
+        Ok(())
+    }
+
+    fn greet(&self, guest: &mut Guest) -> io::Result<()> {
+        let identity = match self.ends.is_on_one_host {
+            true => rustix::fs::fstat(self.tcp.as_fd())?.st_ino as u32,
+            false => self.ends.ports(),
+        };
+        let hello = [GREETING, &[guest.purpose.unwrap_or(0)][..], &identity.to_le_bytes()].concat();
+        guest.is_greeted = true;
+        (&guest.stream).write_all(&hello)
+    }
+
+    /// An error means that the stream is of no use.
+    fn check(&self, guest: &mut Guest, waker: &Waker) -> io::Result<()> {
+        if self.listener.is_none() && !guest.is_greeted {
+            if !guest.stream.arm(Readiness::WRITE, waker).contains(Readiness::WRITE) {
+                return Ok(());
+            }
+            self.greet(guest)?;
+        }
+        if guest.is_checked || !guest.stream.arm(Readiness::READ, waker).contains(Readiness::READ) {
+            return Ok(());
+        }
+        let mut hello = [0; HELLO_LEN];
+        (&guest.stream).read_exact(&mut hello)?;
+        let [greeting @ .., purpose, a, b, c, d] = hello;
+        let (identity, Ends { local, peer, .. }) = (u32::from_le_bytes([a, b, c, d]), self.ends);
+        let is_the_peer = match self.ends.is_on_one_host {
+            true => owner::is_at_other_end(&guest.stream, local, peer, identity),
+            false => {
+                identity == self.ends.ports()
+                    && guest.stream.peer_addr()?.ip().to_canonical() == peer.ip()
+            }
+        };
+        guest.is_checked = is_the_peer
+            && greeting == *GREETING
+            && *guest.purpose.get_or_insert(purpose) == purpose;
+        if guest.is_checked { Ok(()) } else { Err(ErrorKind::PermissionDenied.into()) }
+    }
+
+    fn conclude(&mut self) -> io::Result<Progress> {
+        let find = |guests: &[Guest], purpose| {
+            guests.iter().rposition(|guest| guest.is_checked && guest.purpose == Some(purpose))
+        };
+        let (Some(control), Some(data)) = (find(&self.guests, 0), find(&self.guests, 1)) else {
+            return Ok(Progress::Waiting);
+        };
+        let mut guests = std::mem::take(&mut self.guests);
+        for index in [control, data] {
+            if !guests[index].is_greeted {
+                self.greet(&mut guests[index])?;
+            }
+        }
+        Ok(Progress::Met([guests[control].stream.try_clone()?, guests[data].stream.try_clone()?]))
+    }
+}

@@ -1,0 +1,130 @@
+//! What a move asks of the kernel's socket.
+
+use std::ffi::c_int;
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::io::{self, Errno};
+use rustix::net::{self, SendFlags, sockopt};
+
+use crate::real;
+use crate::report::Role;
+
+const ESTABLISHED: u8 = 1;
+const FIN_WAIT1: u8 = 4;
+const FIN_WAIT2: u8 = 5;
+const CLOSE_WAIT: u8 = 8;
+
+/// The start of the kernel's `tcp_info`, which only ever grows.
+#[derive(Default, PartialEq, Eq)]
+#[repr(C)]
+struct Info {
+    state: u8,
+    unused: [u64; 14],
+    bytes_acked: u64,
+    bytes_received: u64,
+}
+
+fn info(fd: BorrowedFd<'_>) -> Option<(u8, u64, u64)> {
+    let (mut info, mut len) = (Info::default(), size_of::<Info>() as libc::socklen_t);
+    let (level, name) = (libc::IPPROTO_TCP, libc::TCP_INFO);
+    // SAFETY: the kernel writes at most `len` bytes, and any bytes are valid there.
+    let status =
+        unsafe { real::getsockopt(fd.as_raw_fd(), level, name, (&raw mut info).cast(), &mut len) };
+    (status == 0 && len as usize == size_of::<Info>()).then_some((
+        info.state,
+        info.bytes_acked,
+        info.bytes_received,
+    ))
+}
+
+/// A counter of the kernel's and a queue's length, as of one moment.
+fn steady(fd: BorrowedFd<'_>, queue: libc::Ioctl) -> Option<((u8, u64, u64), u64)> {
+    (0..8).find_map(|_| {
+        let (before, mut len) = (info(fd)?, 0 as c_int);
+        // SAFETY: both requests write one int.
+        let status = unsafe { real::ioctl(fd.as_raw_fd(), queue, (&raw mut len).cast()) };
+        (status == 0 && info(fd)? == before).then_some((before, len as u64))
+    })
+}
+
+pub fn is_established(fd: BorrowedFd<'_>) -> bool {
+    info(fd).is_some_and(|(state, ..)| state == ESTABLISHED)
+}
+
+/// The bytes that anyone has read from the socket, while more can come.
+pub fn bytes_read(fd: BorrowedFd<'_>) -> Option<u64> {
+    let ((state, _, received), unread) = steady(fd, libc::FIONREAD)?;
+    matches!(state, ESTABLISHED | FIN_WAIT1 | FIN_WAIT2).then(|| received.wrapping_sub(unread))
+}
+
+/// The bytes that anyone has written to the socket, while more can go.
+pub fn bytes_written(fd: BorrowedFd<'_>, role: Role) -> Option<u64> {
+    let ((state, acked, _), unacked) = steady(fd, libc::TIOCOUTQ)?;
+    let syn = u64::from(role == Role::Client);
+    matches!(state, ESTABLISHED | CLOSE_WAIT).then(|| (acked + unacked).wrapping_sub(syn))
+}
+
+pub fn unread(fd: BorrowedFd<'_>) -> u64 {
+    io::ioctl_fionread(fd).unwrap_or(0)
+}
+
+/// Sends what the kernel is holding back in the hope of more.
+pub fn push(fd: BorrowedFd<'_>) {
+    let before = sockopt::tcp_nodelay(fd).unwrap_or(false);
+    let _ = sockopt::set_tcp_nodelay(fd, true).and(sockopt::set_tcp_nodelay(fd, before));
+}
+
+/// Both ends see ECONNRESET once, and then the end of the stream.
+pub fn reset(fd: BorrowedFd<'_>) {
+    let _ = net::connect_unspec(fd);
+    let _ = net::shutdown(fd, net::Shutdown::Both);
+}
+
+pub fn shut_down(fd: BorrowedFd<'_>, how: Shutdown) -> io::Result<()> {
+    let how = match how {
+        Shutdown::Read => net::Shutdown::Read,
+        Shutdown::Write => net::Shutdown::Write,
+        Shutdown::Both => net::Shutdown::Both,
+    };
+    net::shutdown(fd, how)
+}
+
+/// Makes the last close of the socket a reset.
+pub fn reset_on_close(fd: BorrowedFd<'_>) {
+    let _ = sockopt::set_socket_linger(fd, Some(Duration::ZERO));
+}
+
+/// Sends what fits now. Only an error other than a full buffer is an error.
+pub fn send_some(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
+    match net::send(fd, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+        Err(Errno::AGAIN) => Ok(0),
+        outcome => outcome,
+    }
+}
+
+/// As [`send_some`], with the buffer enlarged meanwhile as far as this user may.
+pub fn send_most(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
+    /// The least that Linux lets anyone ask for.
+    const ALWAYS_ALLOWED: usize = 208 << 10;
+    let sent = send_some(fd, bytes)?;
+    if sent == bytes.len() {
+        return Ok(sent);
+    }
+    // The kernel doubles what is set.
+    let before = sockopt::socket_send_buffer_size(fd)? / 2;
+    let wanted = before + bytes.len();
+    let set = |size| {
+        sockopt::set_socket_send_buffer_size_force(fd, size).or_else(|refusal| match before {
+            ..=ALWAYS_ALLOWED => sockopt::set_socket_send_buffer_size(fd, size),
+            _ => Err(refusal),
+        })
+    };
+    if set(wanted).is_err() {
+        return Ok(sent);
+    }
+    let more = send_some(fd, &bytes[sent..]);
+    let _ = set(before);
+    Ok(sent + more?)
+}

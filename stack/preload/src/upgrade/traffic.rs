@@ -1,0 +1,277 @@
+//! The program's calls on a connection that has a bypass.
+
+use std::ffi::c_int;
+use std::io::{IoSlice, IoSliceMut, Write};
+use std::os::fd::AsRawFd;
+use std::task::Waker;
+
+use libc::MSG_PEEK;
+use sdp_proto::upgrade::{Reading, Writing};
+use smallvec::SmallVec;
+use sockets_direct::Readiness;
+
+use super::bypass::Bypass;
+use super::ledger::Ledger;
+use super::tcp;
+use crate::carrier::{Carrier, Direction, Events};
+use crate::guard::{AGAIN, Outcome, Stop};
+use crate::kernel;
+use crate::socket::Socket;
+
+/// The kernel's count of TCP's bytes differs from the library's, so someone else uses the socket.
+pub struct UnseenTraffic;
+
+impl Bypass {
+    /// Lets the peer switch. No read may be under way in the kernel.
+    pub fn invite(&mut self, ledger: &Ledger) -> Result<(), UnseenTraffic> {
+        let position = ledger.on_tcp(Direction::In);
+        match tcp::bytes_read(self.tcp()) {
+            Some(read) if read != position => return Err(UnseenTraffic),
+            Some(_) => self.state.invite(position),
+            None => return Ok(()),
+        }
+        self.advance(ledger);
+        Ok(())
+    }
+
+    /// Switches to the data stream. No write may be under way in the kernel.
+    pub fn switch(&mut self, ledger: &Ledger) -> Result<(), UnseenTraffic> {
+        let offset = ledger.on_tcp(Direction::Out);
+        match tcp::bytes_written(self.tcp(), self.ends.role) {
+            Some(written) if written != offset => return Err(UnseenTraffic),
+            Some(_) if (&self.data.stream).write_all(&offset.to_le_bytes()).is_ok() => {
+                tcp::push(self.tcp());
+                self.state.switched();
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn recv(
+        &mut self,
+        socket: &Socket,
+        ledger: &Ledger,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Outcome<usize> {
+        loop {
+            let outcome = match self.state.reading() {
+                Reading::Tcp => return Err(Stop::Kernel),
+                _ if into.is_empty() => return Ok(0),
+                Reading::Sdp => self.recv_on_sdp(socket, into, flags),
+                Reading::Watchful => self.recv_watchfully(ledger, into, flags),
+                Reading::Prefix(left) => Some(self.recv_prefix(socket, ledger, left, into, flags)),
+                Reading::Ended => return Ok(0),
+                Reading::Wait => Some(Err(AGAIN)),
+            };
+            match outcome {
+                Some(Err(AGAIN)) if self.is_read_shut && !self.state.is_going_back() => {
+                    return Ok(0);
+                }
+                Some(outcome) => return outcome,
+                None => self.advance(ledger),
+            }
+        }
+    }
+
+    /// `None` once the data stream has ended.
+    #[inline]
+    fn recv_on_sdp(
+        &mut self,
+        socket: &Socket,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Option<Outcome<usize>> {
+        match self.data.recv(socket, self.tcp().as_raw_fd(), into, flags & MSG_PEEK) {
+            Ok(len @ 1..) if flags & MSG_PEEK == 0 => {
+                self.read += len as u64;
+                self.data.stream.set_tally(self.read);
+                Some(Ok(len))
+            }
+            outcome @ (Ok(1..) | Err(AGAIN)) => Some(outcome),
+            _ => {
+                self.note_end(self.data.stream.peek(&mut [0]));
+                None
+            }
+        }
+    }
+
+    /// `None` if it is no longer the way to read.
+    fn recv_watchfully(
+        &mut self,
+        ledger: &Ledger,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Option<Outcome<usize>> {
+        let waiting = match tcp::unread(self.tcp()) {
+            0 if kernel::is_readable(self.tcp().as_raw_fd()) => Some(tcp::unread(self.tcp())),
+            0 => None,
+            waiting => Some(waiting),
+        };
+        if let Err(breach) = self.look_for_offset() {
+            self.reject(breach);
+        }
+        (self.state.reading() == Reading::Watchful).then(|| match waiting {
+            // TCP has ended. Between hosts, that may have overtaken the offset.
+            Some(0) if !self.ends.is_on_one_host => Err(AGAIN),
+            Some(waiting) => self.recv_on_tcp(ledger, waiting.max(1), into, flags),
+            None => Err(AGAIN),
+        })
+    }
+
+    fn recv_prefix(
+        &mut self,
+        socket: &Socket,
+        ledger: &Ledger,
+        left: u64,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Outcome<usize> {
+        let len = match self.recv_on_tcp(ledger, left, into, flags)? {
+            0 if self.is_read_shut => return Ok(0),
+            0 => return Err(Stop::Errno(libc::ECONNRESET)),
+            len => len,
+        };
+        if (len as u64) < left {
+            return Ok(len);
+        }
+        // A program that peeks would otherwise never see past the switch.
+        let mut rest = limited(into, len, u64::MAX);
+        let more = if rest.is_empty() { None } else { self.recv_on_sdp(socket, &mut rest, flags) };
+        self.advance(ledger);
+        Ok(len + more.and_then(Result::ok).unwrap_or(0))
+    }
+
+    fn recv_on_tcp(
+        &mut self,
+        ledger: &Ledger,
+        most: u64,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Outcome<usize> {
+        let len =
+            kernel::recv(self.tcp().as_raw_fd(), &mut limited(into, 0, most), flags & MSG_PEEK)?;
+        if flags & MSG_PEEK == 0 {
+            self.state.read_from_tcp(len);
+            ledger.count(Direction::In, len);
+        }
+        Ok(len)
+    }
+
+    #[inline]
+    pub fn send(&mut self, socket: &Socket, ledger: &Ledger, from: &[IoSlice]) -> Outcome<usize> {
+        if self.state.writing() == Writing::Sdp {
+            match self.data.send(socket, self.tcp().as_raw_fd(), from, 0) {
+                Ok(len) => {
+                    self.state.wrote(len);
+                    return Ok(len);
+                }
+                Err(AGAIN) => return Err(AGAIN),
+                // The control stream says why, now or in a moment.
+                Err(_) => self.advance(ledger),
+            }
+        }
+        match self.state.writing() {
+            Writing::Tcp | Writing::Invited => Err(Stop::Kernel),
+            Writing::Shut => Err(Stop::Errno(libc::EPIPE)),
+            Writing::Sdp | Writing::Wait => Err(AGAIN),
+        }
+    }
+
+    /// The events that are the kernel's to report.
+    #[inline]
+    pub fn kernel_events(&self) -> Events {
+        let input = match self.state.reading() {
+            Reading::Tcp | Reading::Watchful => Events::IN | Events::RDHUP,
+            Reading::Prefix(_) if self.state.is_lost() => Events::IN | Events::RDHUP,
+            Reading::Prefix(_) => Events::IN,
+            Reading::Sdp if self.state.is_lost() => Events::RDHUP | Events::ERR | Events::HUP,
+            Reading::Sdp | Reading::Ended | Reading::Wait => Events::empty(),
+        };
+        let is_on_tcp = matches!(self.state.writing(), Writing::Tcp | Writing::Invited);
+        input | if is_on_tcp { Events::OUT } else { Events::empty() }
+    }
+
+    /// The events that need no look at any stream.
+    #[inline]
+    pub fn standing_events(&self) -> Events {
+        let state = &self.state;
+        let is_ending = (state.peer_has_finished() || self.is_read_shut) && !state.is_going_back();
+        let is_shut = state.writing() == Writing::Shut;
+        let mut events = Events::empty();
+        events
+            .set(Events::IN, state.reading() == Reading::Ended || (is_ending && self.is_read_shut));
+        events.set(Events::RDHUP, is_ending);
+        events.set(Events::OUT, is_shut);
+        events.set(Events::HUP, is_shut && is_ending);
+        events
+    }
+
+    /// What the data stream answers for.
+    #[inline]
+    fn data_interest(&self, interest: Events) -> Readiness {
+        let is_input = matches!(self.state.reading(), Reading::Sdp | Reading::Watchful);
+        let mut wanted = Readiness::empty();
+        wanted.set(Readiness::READ, is_input && interest.intersects(Events::IN | Events::RDHUP));
+        wanted.set(
+            Readiness::WRITE,
+            interest.intersects(Events::OUT) && self.state.writing() == Writing::Sdp,
+        );
+        wanted
+    }
+
+    #[inline]
+    pub fn poll(&mut self, ledger: &Ledger, interest: Events) -> Events {
+        let wanted = self.data_interest(interest);
+        if wanted.is_empty() {
+            return self.standing_events();
+        }
+        let ready = self.data.stream.poll_ready(wanted);
+        let is_offset = ready.contains(Readiness::READ) && self.state.awaits_offset();
+        let ready = if is_offset
+            || ready.contains(Readiness::READ_CLOSED) && wanted.contains(Readiness::READ)
+        {
+            self.advance(ledger);
+            self.data.stream.poll_ready(wanted)
+        } else {
+            ready
+        };
+        let mut events = self.standing_events();
+        if ready.contains(Readiness::READ) && self.state.reading() == Reading::Sdp {
+            events |= Events::IN;
+        }
+        if ready.contains(Readiness::WRITE) && self.state.writing() == Writing::Sdp {
+            events |= Events::OUT;
+        }
+        events
+    }
+
+    /// Any other change reroutes the socket, which wakes everyone.
+    pub fn arm_for(&mut self, ledger: &Ledger, interest: Events, waker: &Waker) -> Events {
+        let wanted = self.data_interest(interest - Events::RDHUP);
+        if !wanted.is_empty() {
+            self.data.stream.arm(wanted, waker);
+        }
+        self.poll(ledger, interest)
+    }
+}
+
+/// At most `most` bytes of `slices`, from `skip` on.
+fn limited<'a>(
+    slices: &'a mut [IoSliceMut],
+    mut skip: usize,
+    mut most: u64,
+) -> SmallVec<[IoSliceMut<'a>; 4]> {
+    let mut parts = SmallVec::new();
+    for slice in slices {
+        let start = skip.min(slice.len());
+        let len = ((slice.len() - start) as u64).min(most);
+        (skip, most) = (skip - start, most - len);
+        if len > 0 {
+            parts.push(IoSliceMut::new(&mut slice[start..][..len as usize]));
+        }
+    }
+    parts
+}
