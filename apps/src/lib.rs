@@ -5,6 +5,7 @@ mod client;
 mod commands;
 mod control;
 mod counts;
+mod exporter;
 mod load;
 mod netperf;
 mod peer;

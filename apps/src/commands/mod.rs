@@ -6,6 +6,7 @@ mod completions;
 mod info;
 mod lab;
 mod serve;
+mod stat;
 
 use std::process::ExitCode;
 
@@ -33,6 +34,8 @@ enum Command {
     Cat(cat::Args),
     /// Show which fabrics work here, and what to do about the others
     Info,
+    /// List the listeners and connections of running processes
+    Stat(stat::Args),
     /// Compare SDP with TCP and other stacks, and write a report
     Bench(Box<bench::Args>),
     /// Decode, draw or audit a capture
@@ -77,6 +80,7 @@ pub fn sdp() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Cat(args) => cat::run(args),
         Command::Info => info::run(),
+        Command::Stat(args) => stat::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Dump(args) => lab::dump::run(&args),
         Command::Script(args) => lab::script::run(&args),

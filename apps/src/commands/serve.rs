@@ -7,6 +7,7 @@ use anyhow::Result;
 use rustix::thread::CpuSet;
 
 use crate::control::DEFAULT_PORT;
+use crate::exporter;
 use crate::plan::MAX_DURATION;
 use crate::program::{say, usage};
 use crate::resources::check_cpu;
@@ -35,6 +36,9 @@ pub struct Args {
     /// Record the SDP connections for Wireshark
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
+    /// Serve statistics for Prometheus on this TCP address, such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,9 +74,11 @@ pub fn run(args: Args) -> Result<()> {
         peers: args.peers,
         private: false,
     };
+    let metrics = args.metrics.as_deref().map(exporter::start).transpose()?;
     let server = Server::bind(host, args.port)?;
     // A daemon may have been started with its output closed, and can serve all the same.
     let _ = say(format_args!("listening on {}", server.address));
+    let _ = metrics.map(|address| say(format_args!("metrics on {address}")));
     server.run()
 }
 

@@ -6,4 +6,5 @@ mod flags;
 mod lab;
 mod load;
 mod serve;
+mod stat;
 mod support;

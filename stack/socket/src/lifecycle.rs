@@ -8,7 +8,7 @@ use std::{io, ptr, thread};
 
 use crate::background::Background;
 use crate::connection::Connection;
-use crate::fork;
+use crate::{fork, survey};
 
 static BACKGROUND: AtomicPtr<Background> = AtomicPtr::new(ptr::null_mut());
 /// Not a mutex, which a child could inherit locked.
@@ -40,12 +40,20 @@ pub(crate) fn background() -> io::Result<&'static Background> {
             libc::atexit(flush_at_exit);
         }
     }
-    let started = running().map_or_else(Background::start, Ok);
+    let started = running().map_or_else(start, Ok);
     if let Ok(background) = started {
         BACKGROUND.store(ptr::from_ref(background).cast_mut(), Release);
     }
     STARTING.store(false, Release);
     started
+}
+
+fn start() -> io::Result<&'static Background> {
+    let background = Background::start()?;
+    if let Err(error) = survey::open_office(background) {
+        tracing::warn!(%error, "this process will not show in sdp stat");
+    }
+    Ok(background)
 }
 
 /// False in a child, for what it inherited.
@@ -65,6 +73,7 @@ pub(crate) fn inherited() -> io::Error {
 extern "C" fn forget_parent() {
     BACKGROUND.store(ptr::null_mut(), Relaxed);
     STARTING.store(false, Relaxed);
+    survey::close_in_child();
     sdp_fabric::verbs::forget_after_fork();
     fork::in_child();
 }

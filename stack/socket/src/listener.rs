@@ -19,6 +19,7 @@ use crate::fork::Home;
 use crate::mio_source::Registration;
 use crate::readiness::Wakers;
 use crate::stream::checked_ttl;
+use crate::survey::Socket;
 use crate::{Builder, Readiness, SdpStream, Transport, lifecycle};
 
 const DEFAULT_BACKLOG: u32 = 128;
@@ -162,6 +163,26 @@ impl Acceptor {
         tracing::debug!(address = %self.address, "stopped listening");
     }
 
+    fn backlog(&self) -> u32 {
+        self.settings.backlog.unwrap_or(DEFAULT_BACKLOG).max(1)
+    }
+
+    /// Its line in a survey.
+    pub fn describe(&self) -> Socket {
+        let queue = lock(&self.queue);
+        let fabrics = [(Kind::Shm, "shm"), (Kind::Verbs, "verbs")].into_iter();
+        let bound =
+            fabrics.filter(|(fabric, _)| queue.ports.iter().any(|(kind, _)| kind == fabric));
+        Socket {
+            transport: Some(bound.map(|(_, name)| name).collect::<Vec<_>>().join("+")),
+            state: "listen".into(),
+            local: Some(self.address),
+            receive_queue: Some(queue.ready.len() as u64),
+            send_queue: Some(self.backlog().into()),
+            ..Socket::default()
+        }
+    }
+
     fn announce(&self, queue: &mut Queue) {
         self.arrived.notify_all();
         queue.wakers.wake(Readiness::READ);
@@ -184,8 +205,7 @@ impl Acceptor {
     /// The next connector, and the handshake that has to make way for it.
     fn take_connector(self: &Arc<Self>) -> Option<(Arc<Connection>, Option<Arc<Connection>>)> {
         let mut queue = lock(&self.queue);
-        queue.paused =
-            queue.ready.len() >= self.settings.backlog.unwrap_or(DEFAULT_BACKLOG).max(1) as usize;
+        queue.paused = queue.ready.len() >= self.backlog() as usize;
         if queue.lobby.as_ref().is_some_and(|lobby| !lobby.has_room()) {
             // Whichever process makes room, this one would not hear of it.
             self.background.visit_in(self.id, RETRY);

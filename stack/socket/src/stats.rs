@@ -22,6 +22,18 @@ impl PathBytes {
     pub fn total(&self) -> u64 {
         self.bcopy + self.bzcopy + self.read_zcopy + self.write_zcopy
     }
+
+    /// Each count, with its field's name.
+    pub fn by_path(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        let Self { bcopy, bzcopy, read_zcopy, write_zcopy } = *self;
+        [
+            ("bcopy", bcopy),
+            ("bzcopy", bzcopy),
+            ("read_zcopy", read_zcopy),
+            ("write_zcopy", write_zcopy),
+        ]
+        .into_iter()
+    }
 }
 
 /// Transfers that were copied after all, by reason.
@@ -89,6 +101,10 @@ pub struct Stats {
     pub sent: PathBytes,
     /// Bytes that have arrived.
     pub received: PathBytes,
+    /// Read calls, also those that found nothing.
+    pub reads: u64,
+    /// Write calls, also those that found no room.
+    pub writes: u64,
     /// Messages sent.
     pub messages_sent: MessageCounts,
     /// Messages received.

@@ -53,6 +53,7 @@ impl Connection {
                 |copied| matches!(copied, Copied::Done(len) if (1..room).contains(len)),
                 #[inline(always)]
                 |engine, attempt| {
+                    engine.stats_mut().reads += u64::from(!attempt.waited);
                     let outcome = engine.read_as(
                         into,
                         Reading { may_lend: attempt.may_block, just_woke: attempt.expects_one },
@@ -122,6 +123,7 @@ impl Connection {
             Wait::Write,
             #[inline(always)]
             |engine, attempt| {
+                engine.stats_mut().writes += u64::from(!attempt.waited);
                 if attempt.may_block && !attempt.waited {
                     let path = engine.choose_path(bytes.len());
                     if path != Path::BCopy {

@@ -109,6 +109,19 @@ impl Lobby {
     }
 }
 
+/// Who is at the other end of a Unix socket. A peer in another PID namespace has pid 0, which
+/// rustix's type cannot hold.
+pub fn peer_credentials(socket: BorrowedFd<'_>) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (socket, into) = (std::os::fd::AsRawFd::as_raw_fd(&socket), (&raw mut peer).cast());
+    // SAFETY: the kernel writes at most `len` bytes into `peer`.
+    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
+        0 => Ok(peer),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 struct ShmListener {
     socket: OwnedFd,
     address: SocketAddr,
@@ -179,23 +192,7 @@ impl ShmHandshake {
     }
 
     fn check_credentials(&mut self) -> io::Result<()> {
-        // A peer in another PID namespace has pid 0, which rustix's type cannot hold.
-        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        let socket = std::os::fd::AsRawFd::as_raw_fd(self.socket());
-        // SAFETY: the kernel writes at most `len` bytes into `peer`.
-        let status = unsafe {
-            libc::getsockopt(
-                socket,
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &mut len,
-            )
-        };
-        if status != 0 {
-            return Err(io::Error::last_os_error());
-        }
+        let peer = peer_credentials(self.socket().as_fd())?;
         if self.peer.port() < FIRST_UNPRIVILEGED && peer.uid != 0 {
             return Err(refused("the peer holds a port below 1024, but is not root"));
         }

@@ -23,7 +23,7 @@ mod waiter;
 mod wake;
 
 pub use address::is_local;
-pub use handshake::{connect, connect_named, listen, listen_into, listen_named};
+pub use handshake::{connect, connect_named, listen, listen_into, listen_named, peer_credentials};
 pub use inbox::Peeked;
 pub use lobby::Lobby;
 pub use queue_pair::{Positions, ShmQueuePair};

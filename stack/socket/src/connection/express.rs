@@ -32,7 +32,7 @@ impl Connection {
         };
         (inner.reads_in_a_row, inner.latest_writer) = (0, this_thread());
         inner.calls = inner.calls.wrapping_add(1);
-        if needs_care {
+        if needs_care || inner.care.has_unnoticed_counts() {
             self.finish_rare_call(inner);
         }
         true
@@ -90,10 +90,11 @@ impl Connection {
         {
             self.next_place.store(shm.next_place(len), Relaxed);
         }
+        engine.stats_mut().reads += 1;
         let has_news = engine.has_changed();
         inner.reads_in_a_row = inner.reads_in_a_row.saturating_add(1);
         inner.calls = inner.calls.wrapping_add(1);
-        if has_news {
+        if has_news || inner.care.has_unnoticed_counts() {
             self.finish_rare_call(inner);
         }
         len

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
@@ -99,6 +100,7 @@ impl Connection {
             is_shared: false.into(),
             version: AtomicU32::new(0),
             next_place: AtomicU32::new(0),
+            made: AtomicBool::new(false),
             waiter: OnceLock::new(),
             background: Home::new(background),
             id,
@@ -248,7 +250,7 @@ impl Connection {
     }
 
     pub(super) fn give_up(&self, inner: &mut Inner, error: io::Error) {
-        tracing::debug!(%error, "handshake failed");
+        inner.report_failed_handshake(&error);
         if let Stage::Connecting(dial) = &mut inner.stage {
             dial.unwatch(&self.background);
         }
@@ -276,6 +278,7 @@ impl Connection {
         }
         tracing::debug!(%local, %peer, ?role, "connected");
         (inner.stage, inner.local, inner.peer) = (Stage::Open(engine), Some(local), Some(peer));
+        self.made.store(true, Relaxed);
         self.watch_doorbell(inner, Some(Watch::Doorbell))?;
         self.look_after(inner);
         Ok(())

@@ -4,6 +4,7 @@ mod edges;
 mod express;
 mod handshake;
 mod inherit;
+mod reporting;
 mod share;
 mod tending;
 mod wait;
@@ -36,6 +37,8 @@ pub(crate) struct Connection {
     version: AtomicU32,
     /// Where the next message was last expected on `shm`. It is only a hint.
     next_place: AtomicU32,
+    /// The handshake has succeeded.
+    made: AtomicBool,
     /// Set on `shm` once the connection is made.
     pub waiter: OnceLock<Waiter>,
     background: Home,

@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::{Connection, Inner, Stage};
 use crate::background::{Cause, Tended, Watch, try_lock};
 use crate::engine::Engine;
+use crate::publish::{self, Published};
 use crate::{Readiness, SdpStream};
 
 /// How soon a connection needs a visit.
@@ -17,7 +18,7 @@ use crate::{Readiness, SdpStream};
 enum Urgency {
     #[default]
     None,
-    /// It has memory to give back.
+    /// It has memory to give back, or counts to publish.
     Low,
     /// Its adapter would not tell anyone of a message.
     Medium,
@@ -53,6 +54,15 @@ pub(super) struct Care {
     pub claims: u32,
     /// The application has dropped every handle.
     pub released: bool,
+    pub published: Published,
+}
+
+impl Care {
+    /// Whether a call has to ask for a visit, so that its counts are published.
+    #[inline(always)]
+    pub fn has_unnoticed_counts(&self) -> bool {
+        publish::is_on() && self.promised == Urgency::None
+    }
 }
 
 impl Connection {
@@ -69,7 +79,7 @@ impl Connection {
             Urgency::High
         } else if !armed && self.must_stay_armed() && !engine.is_over() {
             Urgency::Medium
-        } else if engine.holds_spare_memory() {
+        } else if engine.holds_spare_memory() || publish::is_on() {
             Urgency::Low
         } else {
             Urgency::None
@@ -138,6 +148,7 @@ impl Connection {
             self.take_over(inner);
         }
         self.wake_everyone_if_changed(inner);
+        inner.report_progress();
         let Inner { stage: Stage::Open(engine), care, .. } = inner else { return };
         if released && engine.is_over() {
             return self.retire(inner);
@@ -160,6 +171,7 @@ impl Connection {
 
     /// The background thread forgets the connection.
     pub(super) fn retire(&self, inner: &mut Inner) {
+        inner.report_end();
         let _ = self.watch_doorbell(inner, None);
         if let Some(lifeline) = inner.open().and_then(|engine| engine.link().lifeline()) {
             self.background.unwatch(lifeline, Watch::Lifeline);

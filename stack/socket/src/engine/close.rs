@@ -26,6 +26,26 @@ pub(super) struct Closing {
     disconnected: bool,
 }
 
+/// How a connection that is over has ended.
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    Closed,
+    /// By this end.
+    Aborted,
+    /// By the peer, or by its death.
+    Reset,
+    /// By the fabric, a timer, or a breach of the protocol.
+    Failed,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 4] = [Self::Closed, Self::Aborted, Self::Reset, Self::Failed];
+
+    pub fn name(self) -> &'static str {
+        ["closed", "aborted", "reset", "failed"][self as usize]
+    }
+}
+
 impl Closing {
     #[inline(always)]
     pub fn is_leaving(&self) -> bool {
@@ -120,6 +140,18 @@ impl Engine {
     /// Whether the connection has ended in a way that TCP would report as an error.
     pub(crate) fn is_reset(&self) -> bool {
         self.state.failure.is_some() && !self.ended_cleanly()
+    }
+
+    pub(crate) fn outcome(&self) -> Outcome {
+        let has_left = self.state.closing.fence.is_some();
+        match self.state.failure {
+            Some(Failure::Fabric(Fault::Disconnected)) if has_left || self.ended_cleanly() => {
+                Outcome::Closed
+            }
+            Some(Failure::Aborted) => Outcome::Aborted,
+            Some(failure) if failure.is_plain_reset() => Outcome::Reset,
+            _ => Outcome::Failed,
+        }
     }
 
     /// The error that ended the connection, unless a call has reported it.

@@ -57,6 +57,7 @@ impl Engine {
         state.protocol.handle_sent(&header);
         state.latest_payload = Some(header.mseq);
         state.stats.messages_sent.count(Mid::DATA);
+        state.stats.writes += 1;
         state.stats.sent.bcopy += len as u64;
         state.sending.sent_tiny |= len < TINY;
         // Wrapping now, while the peer is busy with this message, keeps it off the next one's path.

@@ -44,6 +44,7 @@ use sdp_fabric::{Kind, Link, QueuePair};
 use sdp_proto::wire::{Flags, MSeq, Mid};
 use sdp_proto::{Connection, Offer, Role};
 
+pub(crate) use close::Outcome;
 pub(crate) use express::Express;
 pub(crate) use failure::{Failure, is_would_block, misuse, would_block};
 pub(crate) use read::Reading;

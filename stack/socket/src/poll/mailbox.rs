@@ -3,13 +3,14 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Wake;
 
 use crossbeam_queue::SegQueue;
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::slumber::Slumber;
 use super::{Key, Source};
 use crate::group::Group;
 
@@ -18,7 +19,7 @@ pub(super) struct Mailbox {
     pub woken: SegQueue<Key>,
     /// Another thread wants `turn` to return.
     pub interrupted: AtomicBool,
-    pub asleep: AtomicBool,
+    pub slumber: Slumber,
     pub alarm: OwnedFd,
 }
 
@@ -27,15 +28,14 @@ impl Mailbox {
         Ok(Self {
             woken: SegQueue::new(),
             interrupted: AtomicBool::new(false),
-            asleep: AtomicBool::new(false),
+            slumber: Slumber::default(),
             alarm: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         })
     }
 
-    /// Call after leaving something. The loop says that it sleeps, and then looks once more.
+    /// Call after leaving something.
     fn rouse(&self) {
-        fence(SeqCst);
-        if self.asleep.swap(false, Relaxed) {
+        if self.slumber.disturb() {
             let _ = rustix::io::write(&self.alarm, &1_u64.to_ne_bytes());
         }
     }

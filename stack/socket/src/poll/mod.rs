@@ -33,6 +33,7 @@
 
 mod mailbox;
 mod poll_loop;
+mod slumber;
 mod source;
 
 pub use mailbox::Remote;

@@ -1,7 +1,6 @@
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{hint, io, mem};
@@ -13,6 +12,7 @@ use super::mailbox::{Mailbox, SourceWaker};
 use super::source::{from_epoll, to_epoll};
 use super::{Remote, Source};
 use crate::group::Group;
+use crate::publish::LoopWaits;
 use crate::spin::Spinner;
 use crate::{Readiness, RecvPoll};
 
@@ -73,6 +73,7 @@ pub struct PollLoop<T> {
     remote: Remote<T>,
     recv_poll: RecvPoll,
     spinner: Spinner,
+    waits: LoopWaits,
     /// A recent time, and the polls made since it was read.
     now: Instant,
     polls: usize,
@@ -107,6 +108,7 @@ impl<T> PollLoop<T> {
             remote,
             recv_poll,
             spinner: Spinner::default(),
+            waits: LoopWaits::default(),
             now,
             polls: 0,
             kernel_asked: now,
@@ -232,6 +234,7 @@ impl<T> PollLoop<T> {
             calls = self.pass(&mut handler)?;
             if calls > 0 {
                 self.spinner.hit();
+                self.waits.hits += 1;
             }
             if calls > 0 || left(self.now) == Some(Duration::ZERO) || self.take_interrupt() {
                 return Ok(calls);
@@ -239,6 +242,7 @@ impl<T> PollLoop<T> {
         }
         if !budget.is_zero() {
             self.spinner.miss();
+            self.waits.misses += 1;
         }
         loop {
             let nap = left(self.now);
@@ -381,8 +385,7 @@ impl<T> PollLoop<T> {
     }
 
     fn sleep(&mut self, nap: Option<Duration>, handler: &mut Handler<'_, T>) -> io::Result<usize> {
-        self.remote.mailbox.asleep.store(true, Relaxed);
-        fence(SeqCst);
+        self.remote.mailbox.slumber.begin();
         let has_work = self.has_mail()
             || !self.busy.is_empty()
             || self.remote.mailbox.interrupted.load(Relaxed);
@@ -394,10 +397,12 @@ impl<T> PollLoop<T> {
         nap: Option<Duration>,
         handler: &mut Handler<'_, T>,
     ) -> io::Result<usize> {
+        self.waits.sleeps += u64::from(nap != Some(Duration::ZERO));
+        self.waits.publish();
         let mut events = [mem::MaybeUninit::uninit(); 256];
         let nap = nap.and_then(|nap| nap.try_into().ok());
         let waited = epoll::wait(&self.epoll, &mut events, nap.as_ref());
-        self.remote.mailbox.asleep.store(false, Relaxed);
+        self.remote.mailbox.slumber.end();
         self.kernel_asked = self.read_clock();
         let (events, _) = waited?;
         events.iter().map(|event| self.handle_event(event.data.u64(), event.flags, handler)).sum()
