@@ -5,12 +5,10 @@
 mod hyper_server;
 #[expect(dead_code, reason = "its main takes the address from the command line")]
 #[path = "../../../stack/socket/examples/mio_echo.rs"]
-mod mio_echo;
+pub mod mio_echo;
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::thread;
-
-use sdp_tests::*;
 
 use crate::support::*;
 

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use mio::event::{Event, Source};
 use mio::{Events, Interest, Poll, Token};
-use sdp_tests::*;
 use sockets_direct::{Builder, SdpStream};
 
 use crate::support::*;
@@ -149,7 +148,7 @@ fn a_full_stream_is_not_reported_writable_however_often_it_is_reregistered() {
         let mut written = 0;
         eventually(|| {
             thread::sleep(Duration::from_millis(100));
-            let more = fill(&server);
+            let more = fill(&server, 30_000);
             written += more;
             more == 0
         });
@@ -245,7 +244,7 @@ fn a_killed_peer_wakes_a_reader_and_a_writer() {
     let mut reads = Poller::of(&mut reader, Interest::READABLE);
     let mut writes = Poller::of(&mut writer, Interest::WRITABLE);
     while writes.settle() > 0 {
-        fill(&writer);
+        fill(&writer, 30_000);
     }
     drop(child);
     assert_eq!(reads.read(&reader, &mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);

@@ -3,7 +3,6 @@ use std::os::fd::OwnedFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use sdp_tests::*;
 use sockets_direct::poll::{Key, Next, PollLoop, Source};
 use sockets_direct::{Builder, Readiness, RecvPoll, SdpStream};
 

@@ -3,7 +3,10 @@ use std::net::{Shutdown, SocketAddr};
 use std::process::{Command, Stdio};
 use std::{env, fs, io, thread};
 
-use sdp_tests::*;
+pub use sdp_tests::{
+    PATIENCE, eventually, expect_end, expect_pattern, fill, host, listen, on_verbs, pair, pattern,
+    shm,
+};
 use sockets_direct::poll::{Next, PollLoop, Source};
 use sockets_direct::{Readiness, RecvPoll, SdpListener, SdpStream};
 
@@ -59,6 +62,13 @@ impl Child {
         // SAFETY: the child has not been reaped, so the id is still its own.
         assert_eq!(unsafe { libc::kill(self.pid() as i32, signal) }, 0);
     }
+
+    /// Returns once all its threads have stopped.
+    pub fn stop(&self) {
+        self.signal(libc::SIGSTOP);
+        // SAFETY: no status is asked for.
+        unsafe { libc::waitpid(self.pid() as i32, std::ptr::null_mut(), libc::WUNTRACED) };
+    }
 }
 
 impl Drop for Child {
@@ -81,6 +91,44 @@ pub fn descriptors(pid: u32) -> usize {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
 }
 
+pub fn limit_descriptors(count: usize) {
+    let limit = libc::rlimit { rlim_cur: count as _, rlim_max: count as _ };
+    // SAFETY: the call only reads the struct.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+}
+
+/// Whether the chosen threads of a process stay asleep for longer than any of the stack's timers.
+fn stay_asleep(pid: u32, is_chosen: impl Fn(&str) -> bool) -> bool {
+    let activity = || -> Vec<String> {
+        let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+        let statuses =
+            tasks.map(|task| fs::read_to_string(task.unwrap().path().join("status")).unwrap());
+        let statuses: String = statuses.filter(|status| is_chosen(status)).collect();
+        let tells = |line: &&str| line.starts_with("State") || line.contains("ctxt_switches");
+        statuses.lines().filter(tells).map(String::from).collect()
+    };
+    let before = activity();
+    thread::sleep(std::time::Duration::from_millis(700));
+    !before.is_empty() && !before.concat().contains("running") && activity() == before
+}
+
+pub fn is_at_rest(pid: u32) -> bool {
+    stay_asleep(pid, |_| true)
+}
+
+pub fn is_background_at_rest() -> bool {
+    stay_asleep(std::process::id(), |status| status.contains("sdp-background"))
+}
+
+pub fn own_sockets() -> Vec<sockets_direct::survey::Socket> {
+    let mut answer = None;
+    eventually(|| {
+        answer = sockets_direct::survey::processes(&[std::process::id()]).unwrap().pop();
+        answer.as_ref().is_some_and(|process| process.is_complete)
+    });
+    answer.unwrap().sockets
+}
+
 /// Connects, with a limit on every wait.
 pub fn connect(address: SocketAddr) -> SdpStream {
     patient(SdpStream::connect(address).unwrap())
@@ -99,15 +147,6 @@ pub fn unless_blocked<T>(outcome: io::Result<T>) -> Option<T> {
         Err(error) if error.kind() == ErrorKind::WouldBlock => None,
         outcome => Some(outcome.unwrap()),
     }
-}
-
-/// Writes the pattern to a non-blocking stream until it is full, and returns the count.
-pub fn fill(mut stream: &SdpStream) -> usize {
-    let mut written = 0;
-    while let Some(len) = unless_blocked(stream.write(&pattern(written, 30_000))) {
-        written += len;
-    }
-    written
 }
 
 /// Sends `len` bytes through an echo server, and checks them and the end of the stream.

@@ -6,14 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use sdp_tests::*;
 use sockets_direct::tokio::{SdpListener, SdpStream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy};
 use tokio::runtime::Builder as Runtime;
 use tokio::spawn;
 use tokio::time::{sleep, timeout};
 
-use crate::support::{Child, hear_parent, role};
+use crate::support::*;
 
 fn run_on(mut runtime: Runtime, test: impl Future<Output = ()>) {
     let start = std::time::Instant::now();
