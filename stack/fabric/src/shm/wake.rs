@@ -94,10 +94,11 @@ impl WakeWord {
         // A wake-up reaches all sleepers, and a ring all who listen, whatever each waited for.
         let group = |bits: u32| if value & concerned & bits != 0 { bits } else { 0 };
         let cleared = group(SLEEP) | group(RING);
+        let taken = self.0.fetch_and(!cleared, Ordering::SeqCst) & cleared;
+        // Last, so that whoever has lost their bits holds an older generation.
         if cleared & SLEEP != 0 {
             self.0.fetch_add(GENERATION, Ordering::SeqCst);
         }
-        let taken = self.0.fetch_and(!cleared, Ordering::SeqCst) & cleared;
         Duties { wake_sleepers: cleared & SLEEP != 0, ring: taken & RING != 0, closed }
     }
 }

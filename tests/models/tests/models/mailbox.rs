@@ -1,0 +1,54 @@
+use std::sync::Arc;
+
+use loom::sync::atomic::AtomicU32;
+use loom::sync::atomic::Ordering::Relaxed;
+use loom::thread;
+
+use crate::check;
+use crate::kernel::Bell;
+use crate::slumber::Slumber;
+
+#[derive(Default)]
+struct Mailbox {
+    /// Stands for the queues and the interrupt flag, with no more ordering than the weakest has.
+    letters: AtomicU32,
+    slumber: Slumber,
+    alarm: Bell,
+}
+
+fn all_letters_are_seen(senders: u32, letters_each: u32, preemptions: usize) {
+    check(preemptions, move || {
+        let mailbox = Arc::new(Mailbox::default());
+        for _ in 0..senders {
+            let mailbox = mailbox.clone();
+            thread::spawn(move || {
+                for _ in 0..letters_each {
+                    mailbox.letters.fetch_add(1, Relaxed);
+                    if mailbox.slumber.disturb() {
+                        mailbox.alarm.ring();
+                    }
+                }
+            });
+        }
+        let mut seen = 0;
+        while seen < senders * letters_each {
+            mailbox.slumber.begin();
+            let letters = mailbox.letters.load(Relaxed);
+            if letters == seen {
+                mailbox.alarm.await_and_drain();
+            }
+            mailbox.slumber.end();
+            seen = letters;
+        }
+    });
+}
+
+#[test]
+fn a_loop_sees_each_letter_of_one_sender() {
+    all_letters_are_seen(1, 2, 5);
+}
+
+#[test]
+fn a_loop_sees_the_letters_of_two_senders() {
+    all_letters_are_seen(2, 1, 3);
+}
