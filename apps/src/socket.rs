@@ -9,8 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockRef, Socket, Type};
-use sockets_direct::poll::Source;
-use sockets_direct::{Builder, SdpStream};
+use sockets_direct::poll::{Next, PollLoop, Readiness, Source};
+use sockets_direct::{Builder, RecvPoll, SdpStream};
 
 use crate::settings::Settings;
 
@@ -34,6 +34,7 @@ pub struct Network {
     builder: Option<Builder>,
     options: Options,
     source: Option<SocketAddr>,
+    only_v6: bool,
 }
 
 impl Network {
@@ -56,7 +57,7 @@ impl Network {
             }
             builder.backlog(BACKLOG.into())
         });
-        Self { builder, options, source: None }
+        Self { builder, options, ..Self::default() }
     }
 
     /// Changes the SDP builder, if there is one.
@@ -84,7 +85,7 @@ impl Network {
         }
         let socket = self.tcp_socket(address)?;
         if address.is_ipv6() {
-            socket.set_only_v6(false)?;
+            socket.set_only_v6(self.only_v6)?;
         }
         socket.set_reuse_address(true)?;
         socket.bind(&address.into())?;
@@ -92,13 +93,14 @@ impl Network {
         Ok(Listener { address: inet(socket.local_addr()?)?, source: OwnedFd::from(socket).into() })
     }
 
-    /// With no address, listens on all of them, IPv6 included if the host has it.
-    pub fn listen_on(&self, ip: Option<IpAddr>, port: u16) -> io::Result<Listener> {
-        let wildcard = || match Socket::new(Domain::IPV6, Type::STREAM, None) {
-            Ok(_) => Ipv6Addr::UNSPECIFIED.into(),
-            Err(_) => Ipv4Addr::UNSPECIFIED.into(),
-        };
-        self.listen(SocketAddr::new(ip.unwrap_or_else(wildcard), port))
+    /// With no address, listens on all of them: IPv4 first, and IPv6 if the host has it. The
+    /// families get a listener each, since software iWARP takes no IPv4 on an IPv6 one.
+    pub fn listen_on(&self, ip: Option<IpAddr>, port: u16) -> io::Result<Vec<Listener>> {
+        let first = self.listen((ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), port).into())?;
+        let only_v6 = Self { only_v6: true, ..self.clone() }.with_builder(|b| b.only_v6(true));
+        let any_v6 = (Ipv6Addr::UNSPECIFIED, first.address.port()).into();
+        let second = ip.is_none().then(|| only_v6.listen(any_v6).ok()).flatten();
+        Ok([first].into_iter().chain(second).collect())
     }
 
     /// Tries each address in turn.
@@ -196,6 +198,37 @@ pub fn accept(listener: &Source) -> io::Result<Stream> {
         Source::Listener(listener) => Ok(Stream::Sdp(listener.accept()?.0)),
         Source::Fd(fd) => Ok(Stream::Tcp(SockRef::from(fd).accept()?.0.into())),
         _ => Err(io::ErrorKind::InvalidInput.into()),
+    }
+}
+
+/// Waits for connections on several listeners.
+pub struct Acceptor(PollLoop<()>);
+
+impl Acceptor {
+    pub fn new(listeners: impl IntoIterator<Item = Listener>) -> io::Result<Self> {
+        let mut poll = PollLoop::new(RecvPoll::Off)?;
+        for listener in listeners {
+            poll.add(listener.into_nonblocking()?, ())?;
+        }
+        Ok(Self(poll))
+    }
+
+    /// `None` if no connection has come, which may be said before the timeout.
+    pub fn accept(&mut self, timeout: Option<Duration>) -> io::Result<Option<Stream>> {
+        let mut accepted = None;
+        self.0.turn(timeout, |_, source, (), _| {
+            accepted = accepted.take().or_else(|| unless_busy(accept(source)).transpose());
+            Next::Await(Readiness::READ)
+        })?;
+        accepted.transpose()
+    }
+}
+
+#[inline]
+pub fn unless_busy<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if is_transient(&error) => Ok(None),
+        outcome => outcome.map(Some),
     }
 }
 

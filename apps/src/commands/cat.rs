@@ -13,7 +13,7 @@ use sockets_direct::Path;
 use crate::plan::MAX_MESSAGE;
 use crate::program::{note, usage};
 use crate::settings::Settings;
-use crate::socket::{Network, Options, Stream, accept, resolve};
+use crate::socket::{Acceptor, Network, Options, Stream, resolve};
 use crate::units::quantity;
 
 const BUFFER_SIZE: usize = 1 << 20;
@@ -76,12 +76,17 @@ fn open(args: Args) -> Result<Stream> {
         return stream.with_context(|| format!("cannot connect to {host} port {port}"));
     }
     let port = args.listen.unwrap_or_default();
-    let listener = network.listen_on(local.map(|local| local.ip()), port);
-    let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
+    let listeners = network.listen_on(local.map(|local| local.ip()), port);
+    let listeners = listeners.with_context(|| format!("cannot listen on port {port}"))?;
     if port == 0 {
-        note(format_args!("listening on {}", listener.address));
+        note(format_args!("listening on {}", listeners[0].address));
     }
-    accept(&listener.source).context("cannot accept a connection")
+    let mut acceptor = Acceptor::new(listeners)?;
+    loop {
+        if let Some(stream) = acceptor.accept(None).context("cannot accept a connection")? {
+            return Ok(stream);
+        }
+    }
 }
 
 fn send(mut input: File, stream: &Stream, write_size: Option<usize>) -> Result<()> {

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
-use sockets_direct::Transport;
 use sockets_direct::poll::Readiness;
+use sockets_direct::{Path, Transport};
 
 use super::clock::Clock;
 use super::payload::{Payload, PostedReads, StackBuffers};
 use super::{Role, Tally, cut_short};
 use crate::plan::{Group, LOAD_WRITE_SIZE, Plan, Side, Test};
-use crate::socket::{Link, is_transient};
+use crate::socket::{Link, unless_busy};
 
 /// A turn ends after this many writes or bytes, so that a stream cannot hold up its neighbours.
 const WRITES_PER_TURN: usize = 16;
@@ -42,6 +42,9 @@ pub struct Connection {
     pub measured: bool,
     /// It carries a single transaction.
     pub once: bool,
+    /// Write ZCopy waits for the buffers that the first read posts, so that read cannot wait for
+    /// the stream to be readable.
+    pub must_read_first: bool,
     paced: bool,
     write_size: usize,
     read_size: usize,
@@ -75,6 +78,9 @@ impl Connection {
             role,
             measured,
             once,
+            must_read_first: measured
+                && role != Role::Send
+                && plan.settings.forced_path() == Some(Path::WriteZCopy),
             paced,
             write_size: if measured { end.write_size } else { LOAD_WRITE_SIZE },
             read_size: if measured { end.read_size } else { LOAD_READ_SIZE },
@@ -128,8 +134,9 @@ impl Connection {
 
     #[inline]
     pub fn step(&mut self, link: Link, ready: Readiness, shared: &mut Shared) -> io::Result<Step> {
+        let is_first = std::mem::take(&mut self.must_read_first);
         // Anything but plain writability may be an error, which a read will name.
-        let incoming = if ready.difference(Readiness::WRITE).is_empty() {
+        let incoming = if !is_first && ready.difference(Readiness::WRITE).is_empty() {
             None
         } else {
             self.read(link, shared)?
@@ -298,13 +305,5 @@ impl Connection {
             (Some(buffers), Some(sdp)) => Ok(unless_busy(buffers.drain(sdp))?.is_some()),
             _ => Ok(true),
         }
-    }
-}
-
-#[inline]
-fn unless_busy<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if is_transient(&error) => Ok(None),
-        outcome => outcome.map(Some),
     }
 }

@@ -19,6 +19,7 @@ use crate::socket::{Link, Listener, Network, Stream, accept, is_transient};
 const RELEASES_PER_TURN: usize = 64;
 /// Connections that a connect test may have open beyond its own count, being closed.
 const SPARE_CONNECTIONS: usize = 64;
+const FIRST_SLEEP: Duration = Duration::from_millis(5);
 
 /// `None` is the listener of a connect test.
 pub type Entry = Option<Connection>;
@@ -27,7 +28,7 @@ pub struct Engine {
     plan: Arc<Plan>,
     side: Side,
     poll: PollLoop<Entry>,
-    /// The connections made before the start, the measured ones first.
+    /// The busy connections made before the start, the measured ones first.
     lasting: Vec<Key>,
     measured: usize,
     dialer: Option<(Network, SocketAddr)>,
@@ -103,7 +104,9 @@ impl Engine {
         let mut connection = Connection::new(&self.plan, self.side, group, index);
         connection.offer_buffers(stream.link(), &self.plan)?;
         let key = self.watch(stream.into(), Some(connection), Readiness::READ)?;
-        self.lasting.push(key);
+        if group != Group::Idle {
+            self.lasting.push(key);
+        }
         self.measured += usize::from(group == Group::Measured);
         Ok(())
     }
@@ -180,12 +183,14 @@ impl Engine {
             stopping: false,
         };
         let mut run = Run { shared, busy: 0, busy_measured: 0, failure: None };
-        for &key in &self.lasting {
-            if let Some((_, Some(connection))) = self.poll.get_mut(key)
-                && connection.role != Role::Rest
-            {
-                run.enlist(connection);
-            }
+        let connections = self.poll.iter_mut().filter_map(|(_, _, entry)| entry.as_ref());
+        for connection in connections.filter(|connection| connection.role != Role::Rest) {
+            run.enlist(connection);
+        }
+        if self.plan.idle > 0 {
+            // A loop arms its connections when it first sleeps, which is no part of being idle.
+            let keep = |_, _: &Source, _: &mut Entry, _| Next::Await(Readiness::READ);
+            self.poll.turn(Some(FIRST_SLEEP), keep)?;
         }
         Ok(run)
     }
@@ -258,9 +263,9 @@ impl Engine {
     fn begin_cycle(&mut self, run: &mut Run, stream: Stream, began: Option<u64>) -> io::Result<()> {
         let mut connection = Connection::new(&self.plan, self.side, Group::Measured, 0);
         let mut interest = Readiness::READ;
+        interest.set(Readiness::WRITE, began.is_some() || connection.must_read_first);
         if let Some(began) = began {
             connection.release(began);
-            interest |= Readiness::WRITE;
         }
         run.enlist(&connection);
         self.watch(stream.into(), Some(connection), interest).map(drop)

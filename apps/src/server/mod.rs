@@ -170,19 +170,20 @@ fn hear(source: &Source, line: &mut Vec<u8>) -> Result<Option<Request>> {
 
 /// Listens on one port with TCP, and with SDP on every fabric that can have the port.
 fn listen(host: &Host, port: u16) -> io::Result<Vec<Listener>> {
-    let tcp = Network::tcp().listen_on(host.bind, port)?;
+    let mut listeners = Network::tcp().listen_on(host.bind, port)?;
     if host.private {
-        return Ok(vec![tcp]);
+        return Ok(listeners);
     }
+    let port = listeners[0].address.port();
     let on = |transport| {
         let settings = Settings { transport: Some(transport), ..Settings::default() };
         Network::new(&settings, Options::default())
             .capture(host.capture.as_deref())
-            .listen(tcp.address)
+            .listen_on(host.bind, port)
     };
     // Software iWARP takes its ports from TCP, where this one is now taken.
-    let sdp = on(Transport::Auto).or_else(|_| on(Transport::Shm))?;
-    Ok(vec![tcp, sdp])
+    listeners.extend(on(Transport::Auto).or_else(|_| on(Transport::Shm))?);
+    Ok(listeners)
 }
 
 /// A port that is free in one name space may be taken in another, so port 0 gets several tries.

@@ -4,8 +4,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use sockets_direct::RecvPoll;
-use sockets_direct::poll::{Next, PollLoop, Readiness};
 
 use super::budget::{Budget, Demand};
 use super::{Host, retry_port};
@@ -17,7 +15,7 @@ use crate::plan::{Group, Length, Plan, Side, Test};
 use crate::program::{note, printable};
 use crate::resources::{Footprint, check_cpu, cpu_seconds, make_room_for};
 use crate::settings::Transport;
-use crate::socket::{Listener, Stream, accept, is_transient};
+use crate::socket::{Acceptor, Listener, Stream};
 
 /// Time for setting up, draining and closing, beyond that of the test itself.
 const GRACE: Duration = Duration::from_secs(300);
@@ -128,22 +126,14 @@ fn gather(
     deadline: Instant,
     mut add: impl FnMut(Stream, usize) -> Result<()>,
 ) -> Result<()> {
-    let mut poll = PollLoop::new(RecvPoll::Off)?;
-    poll.add(listener.into_nonblocking()?, ())?;
+    let mut acceptor = Acceptor::new([listener])?;
     for index in 0..count {
         let patience = deadline.min(Instant::now() + SILENCE);
         let stream = loop {
-            let mut accepted = None;
-            poll.turn(Some(TICK), |_, source, (), _| {
-                accepted = Some(accept(source));
-                Next::Await(Readiness::READ)
-            })?;
-            match accepted {
-                Some(Ok(stream)) => break stream,
-                Some(Err(error)) if !is_transient(&error) => {
-                    return Err(error).context(format!("cannot accept connection {}", index + 1));
-                }
-                _ => control.check_quiet()?,
+            let accepted = acceptor.accept(Some(TICK));
+            match accepted.with_context(|| format!("cannot accept connection {}", index + 1))? {
+                Some(stream) => break stream,
+                None => control.check_quiet()?,
             }
             ensure!(Instant::now() < patience, "only {index} of {count} connections arrived");
         };

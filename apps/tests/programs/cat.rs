@@ -54,6 +54,20 @@ fn bytes_cross_intact_in_both_directions_at_once() {
 }
 
 #[test]
+#[ignore = "needs IPv6 on loopback"]
+fn a_listener_with_no_address_takes_both_families() {
+    for transport in TRANSPORTS {
+        for host in ["127.0.0.1", "::1"] {
+            let mut listener =
+                Running::start(&mut command(&format!("sdp cat -l 0 --transport {transport}")));
+            let port = await_line(listener.0.stderr.as_mut().unwrap(), "listening on 0.0.0.0:");
+            stdout(&format!("sdp cat {host} {port} --transport {transport}"));
+            assert!(listener.finish().status.success());
+        }
+    }
+}
+
+#[test]
 fn a_killed_peer_is_no_clean_end() {
     let (mut listener, mut connector) = listen("", |_| {});
     let mut connector = Running::start(&mut connector);

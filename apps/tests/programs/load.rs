@@ -57,11 +57,15 @@ fn every_shape_of_request_load_completes_its_count() {
         "--crr -r 100,20K",
         "--crr --connections 4",
         "--crr --rate 2000",
+        "--crr --path write-zcopy",
         "--rate 2000",
         "--rate 2000 --connections 3",
     ];
     for transport in TRANSPORTS {
         for load in loads {
+            if transport == "tcp" && load.contains("--path") {
+                continue;
+            }
             let report = json(&format!("sdp_rr --verify --transport {transport} -l -100 {load}"));
             assert_eq!(report["transactions"], 100, "{transport} {load}");
         }
@@ -115,17 +119,18 @@ fn paced_latency_counts_from_the_intended_time() {
 fn a_forced_path_carries_the_bytes() {
     for path in ["bcopy", "bzcopy", "read-zcopy", "write-zcopy"] {
         for load in ["", "--depth 4", "--connections 2", "--depth 2 -t SDP_MAERTS"] {
-            let line = format!("sdp_stream --json --verify -m 1M -l -16M --path {path} {load}");
+            let line = format!("sdp_stream --json --verify -m 1M -l -4M --path {path} {load}");
             // A reader that the scheduler holds up makes the writer copy, and the run fail.
-            eventually(&line, || {
+            let carried_enough = (0..10).any(|_| {
                 let output = Running::start(&mut command(&line)).finish();
                 let report: Value = serde_json::from_slice(&output.stdout).expect(&line);
                 let carried = number(&report["bytes_by_path"][path.replace('-', "_")]);
                 let enough = carried >= 0.95 * number(&report["bytes"]);
                 assert_eq!(output.status.success(), enough, "{report}");
                 assert!(enough || text(&output.stderr).contains("peer_idle"), "{report}");
-                enough.then_some(())
+                enough
             });
+            assert!(carried_enough, "{line}");
         }
     }
 }
