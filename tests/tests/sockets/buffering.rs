@@ -90,3 +90,27 @@ fn only_keepalive_finds_a_link_that_has_gone_silent() {
         assert_eq!(kind(a.read(&mut [0])), expected);
     }
 }
+
+#[test]
+fn a_policy_that_panics_over_staged_bytes_resets_the_stream() {
+    use sockets_direct::policy::{CreditPolicy, CreditView, StandardRule};
+
+    struct PanicsOnceCreditsReturn;
+    impl CreditPolicy for PanicsOnceCreditsReturn {
+        fn update_due(&self, view: &CreditView) -> bool {
+            StandardRule.update_due(view)
+        }
+        fn announce(&self, view: &CreditView) -> u32 {
+            assert!(!(view.latest_was_update && view.role == Role::Connector), "planned");
+            view.posted
+        }
+    }
+    let builder = Builder::new().credit_policy(PanicsOnceCreditsReturn);
+    let (world, mut a, mut b) = simulated(builder);
+    (0..100).for_each(|_| assert_eq!(a.write(b"staged").unwrap(), 6));
+    while world.step() {
+        let _ = b.read(&mut [0; 1000]);
+    }
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| a.progress())).is_err());
+    assert_eq!(a.write(b"more").unwrap_err().kind(), std::io::ErrorKind::ConnectionAborted);
+}

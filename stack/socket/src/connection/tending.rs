@@ -211,7 +211,7 @@ impl Connection {
     /// True once the process may end without losing what was written.
     pub fn finish_for_exit(&self) -> bool {
         // A thread that is connecting holds the lock, and the exiting one may if it is in a handler.
-        let locked = (0..1000).find_map(|_| {
+        let locked = (0..10_000).find_map(|_| {
             try_lock(&self.inner).or_else(|| {
                 std::thread::sleep(Duration::from_micros(100));
                 None

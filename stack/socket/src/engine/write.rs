@@ -1,10 +1,11 @@
 //! BCopy: copying the caller's bytes into Sends.
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use sdp_proto::wire::{BSDH_LEN, Body, Flags, MSeq};
 
-use super::{Engine, PROMISED_BUFFERING, would_block};
+use super::{Engine, Failure, PROMISED_BUFFERING, would_block};
 
 /// Shorter payloads fill a ring with less than the promised bytes.
 pub(super) const TINY: usize = 64;
@@ -123,11 +124,18 @@ impl Engine {
 
     pub(super) fn send_staged(&mut self) {
         let mut staged = std::mem::take(&mut self.staged);
-        while let sent @ 1.. = self.send_copies(staged.as_slices().0) {
-            staged.drain(..sent);
-            self.state.changed = true;
-        }
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            while let sent @ 1.. = self.send_copies(staged.as_slices().0) {
+                staged.drain(..sent);
+                self.state.changed = true;
+            }
+        }));
         self.staged = staged;
+        // After a policy's panic nobody knows how much went, and a stream with a gap must not go on.
+        if let Err(panic) = outcome {
+            self.fail(Failure::Aborted);
+            resume_unwind(panic);
+        }
     }
 
     #[inline(always)]
