@@ -45,9 +45,9 @@ impl BulkCopier {
         // Interrupts and page faults only ever add time, so a rise is believed slowly.
         let cost = &mut self.cost[usize::from(bypass)];
         *cost = if *cost == 0 { sample } else { sample.min(cost.saturating_add(*cost / 4 + 1)) };
-        // The reader is slower too when it reads from memory, which the writer cannot time.
+        // Ordinary stores look worse than they are while the ring is not yet in the shared cache.
         let [cached, bypassing] = self.cost;
-        self.bypasses_cache = bypassing > 0 && cached / 5 > bypassing / 4;
+        self.bypasses_cache = bypassing > 0 && cached / 2 > bypassing;
     }
 }
 

@@ -17,11 +17,12 @@ const PAGE: usize = 4096;
 /// A sender moves up a level when its ring is full, and back to the first when it is idle. So a
 /// quiet connection touches few pages, and a conversation stays in the cache.
 pub const RING_SIZES: [usize; 3] = [PAGE, 64 << 10, TOP_RING];
-pub const TOP_RING: usize = 1 << 20;
+/// Larger than a core's own cache: lines that are still in the reader's are slow to write again.
+pub const TOP_RING: usize = 4 << 20;
 pub const TOP_LEVEL: usize = RING_SIZES.len() - 1;
 
 /// The bytes of a ring that one record may take.
-pub const MAX_RECORD: usize = TOP_RING / 4;
+pub const MAX_RECORD: usize = 256 << 10;
 
 pub const LANE_SLOTS: usize = 16;
 pub const KEY_SLOTS: usize = 16;

@@ -9,8 +9,8 @@ use super::{Engine, Failure};
 /// How long a cancel may take when a timeout or a signal is waiting for it.
 const HURRIED_CANCEL: Duration = Duration::from_secs(2);
 
-/// A copy of this much would have to wait for the reader too, so giving up early gains nothing.
-const BEYOND_BUFFERING: usize = 1 << 20;
+/// Nobody may count on this much being buffered, so it waits out a reader that is briefly held up.
+const BULK: usize = 1 << 20;
 const BULK_PATIENCE: Duration = Duration::from_millis(250);
 
 /// How long a credit update waits for a stalled writer to come back.
@@ -91,7 +91,7 @@ impl Engine {
             self.state.timers.reader = Stillness::default();
         } else {
             let mut patience = self.state.tuning.patience;
-            if self.lent_len() >= BEYOND_BUFFERING {
+            if self.lent_len() >= BULK {
                 patience = patience.max(BULK_PATIENCE);
             }
             let left = self.state.timers.reader.left(moved, now, patience);

@@ -60,12 +60,12 @@ impl Tuning {
             keepalive: None,
             experimental: false,
         };
-        // A buffer is only a credit here. There are more than the ring holds records, so that it is
-        // the ring that says "busy".
+        // A buffer is only a credit here. With as many as there can be, it is the ring that says
+        // "busy", unless every message is tiny.
         let shm = PlainTuning {
-            buffer_count: 40_000,
+            buffer_count: u16::MAX.into(),
             buffer_size: FULL_BUFFER,
-            max_buffer_count: 40_000,
+            max_buffer_count: u16::MAX.into(),
             bzcopy_threshold: usize::MAX,
             zcopy_threshold: usize::MAX,
             stack_zcopy_threshold: 16 << 10,
