@@ -137,7 +137,9 @@ fn clients_are_killed(processes: usize, streams_each: usize) {
             };
             streams.iter().for_each(send);
             tell_parent("busy");
-            return streams.iter().cycle().for_each(send);
+            loop {
+                streams.iter().for_each(send);
+            }
         }
     }
     let mut server = Child::start("server");

@@ -95,7 +95,7 @@ fn a_program_that_stops_at_a_short_read_misses_nothing() {
             received.extend_from_slice(&buffer[..len]);
             match len {
                 0 => break 'stream,
-                ..5000 => break,
+                1..5000 => break,
                 _ => {}
             }
         }

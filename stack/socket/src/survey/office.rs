@@ -1,7 +1,7 @@
 //! The answering end. It writes a page for each request, so no asker can hold the thread up.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
@@ -52,7 +52,7 @@ pub(crate) fn open_office(background: &'static Background) -> io::Result<()> {
 pub(crate) fn close_in_child() {
     if let door @ 0.. = DOOR.swap(-1, Relaxed) {
         // SAFETY: its owner is in the parent's table, which a child never uses or frees.
-        unsafe { rustix::io::close(door) };
+        drop(unsafe { OwnedFd::from_raw_fd(door) });
     }
 }
 
