@@ -145,6 +145,11 @@ pub trait Carrier: Any + Send + Sync {
     /// This process's last descriptor is about to be closed, or has been replaced.
     fn closing(&self, _: &Socket, _fd: RawFd) {}
 
+    /// Why the kernel's socket is what carries the bytes.
+    fn excuse(&self) -> Option<String> {
+        None
+    }
+
     /// Called in a forked child.
     fn forked(&self) {}
 }

@@ -49,7 +49,7 @@ pub fn start(socket: &Socket, fd: RawFd, to: SocketAddr, falls_back: bool) -> Ou
             socket.set_carrier(Some(Box::new(dial)));
         }
         Err(error) if falls_back => {
-            note_fallback(to, &error);
+            note_fallback(socket, to, &error);
             return Err(Stop::Kernel);
         }
         Err(error) => socket.set_carrier(Some(Failed::after(to, &error))),
@@ -57,12 +57,13 @@ pub fn start(socket: &Socket, fd: RawFd, to: SocketAddr, falls_back: bool) -> Ou
     Ok(())
 }
 
-fn note_fallback(to: SocketAddr, error: &io::Error) {
+fn note_fallback(socket: &Socket, to: SocketAddr, error: &io::Error) {
     let reason = match error.kind() {
         io::ErrorKind::ConnectionRefused => "no SDP listener answered".into(),
         _ => error.to_string(),
     };
-    report::note(Role::Client, to, Route::Tcp(&reason));
+    report::join_survey();
+    report::note_tcp(socket, Role::Client, to, &reason);
 }
 
 /// What `connect` gives for a socket whose attempt has begun: `EAGAIN` while it lasts.
@@ -92,7 +93,7 @@ impl Dial {
                 Some(Box::new(link))
             }
             Err(error) if self.falls_back => {
-                note_fallback(self.to, &error);
+                note_fallback(socket, self.to, &error);
                 match kernel::start_connecting(fd, self.to) {
                     Ok(()) | Err(Errno::INPROGRESS) => None,
                     Err(errno) => Some(Failed::after(self.to, &errno.into())),

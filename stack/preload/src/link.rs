@@ -14,6 +14,7 @@ use sockets_direct::{Readiness, SdpStream, State};
 use crate::carrier::{Carrier, Events, Query};
 use crate::guard::{Outcome, explain};
 use crate::kernel::borrow;
+use crate::report;
 use crate::socket::Socket;
 
 const UNCLAIMED: RawFd = -1;
@@ -60,6 +61,7 @@ impl Link {
 
     /// For a non-blocking stream that takes no options from the kernel's socket.
     pub fn plain(stream: SdpStream) -> Self {
+        report::join_survey();
         Self { stream, doorbell: AtomicI32::new(UNCLAIMED) }
     }
 

@@ -9,10 +9,11 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
-use sockets_direct::SdpStream;
+use sockets_direct::{SdpStream, survey};
 
 use crate::log::{self, Level, printable};
-use crate::{config, private};
+use crate::socket::Socket;
+use crate::{config, kernel, private, table};
 
 static FILE: OnceLock<OwnedFd> = OnceLock::new();
 
@@ -40,6 +41,34 @@ pub fn open() {
 /// Whether [`note`] would do anything.
 pub fn is_wanted() -> bool {
     FILE.get().is_some() || log::is_on(Level::Connection)
+}
+
+/// Records a connection that stays on TCP for good.
+pub fn note_tcp(socket: &Socket, role: Role, server: SocketAddr, reason: &str) {
+    socket.notes(|notes| notes.excuse = Some(reason.into()));
+    note(role, server, Route::Tcp(reason));
+}
+
+/// Has `sdp stat` list this process's TCP connections too. That takes the stack's thread, so call
+/// it only where that is needed anyway.
+pub fn join_survey() {
+    let _ = survey::also_report(|| table::sockets().iter().filter_map(|s| on_tcp(s)).collect());
+}
+
+/// A program that was started for a report is worth that thread.
+pub fn join_survey_if_watched() {
+    if FILE.get().is_some() {
+        join_survey();
+    }
+}
+
+fn on_tcp(socket: &Socket) -> Option<survey::Socket> {
+    let fd = socket.descriptor().filter(|_| socket.kernel_events().is_all())?;
+    let excuse = match &*socket.carrier() {
+        Some(carrier) => carrier.excuse(),
+        None => socket.notes(|notes| Some(notes.excuse.as_deref()?.into())),
+    };
+    Some(survey::Socket::on_tcp(kernel::local_addr(fd).ok()?, kernel::peer_addr(fd)?, excuse?))
 }
 
 /// Records one connection. `server` is the address that was connected to, or listened on.

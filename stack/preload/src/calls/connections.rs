@@ -12,7 +12,7 @@ use crate::config::{self, Use};
 use crate::dial::{self, Dial};
 use crate::guard::{self, AGAIN, Outcome, Stop};
 use crate::listener::{self, Listener};
-use crate::report::{self, Role, Route};
+use crate::report::{self, Role};
 use crate::socket::Socket;
 use crate::table::{self, Entry};
 use crate::wait::{Blocked, Deadline, cancel};
@@ -146,6 +146,7 @@ impl Connecting {
         match rule {
             Use::Sdp | Use::Both => dial::start(socket, fd, to, rule == Use::Both),
             Use::Tcp | Use::Upgrade => {
+                report::join_survey_if_watched();
                 self.on_tcp = Some((rule, to));
                 Err(Stop::Kernel)
             }
@@ -170,7 +171,7 @@ unsafe extern "C-unwind" fn connect(fd: c_int, to: *const sockaddr, len: socklen
     after(fd, |socket| match call.on_tcp {
         _ if has_failed => socket.notes(|notes| notes.rule = None),
         Some((Use::Upgrade, to)) if has_begun => upgrade::connected(socket, fd, to),
-        Some((_, to)) if has_begun => report::note(Role::Client, to, Route::Tcp(RULE_SAYS_TCP)),
+        Some((_, to)) if has_begun => report::note_tcp(socket, Role::Client, to, RULE_SAYS_TCP),
         _ => {}
     });
     status
@@ -216,17 +217,16 @@ unsafe fn accept_with(
 
 fn accepted_on_tcp(listener: &Socket, fd: c_int, new: c_int, flags: c_int) {
     let (rule, excuse) = listener.notes(|notes| (notes.rule, notes.excuse.clone()));
+    let socket = Socket::new(false, flags & libc::SOCK_NONBLOCK != 0);
+    socket.inherit(listener);
+    table::insert(new, Entry::Socket(socket.clone()));
+    report::join_survey_if_watched();
     if rule == Some(Use::Upgrade) {
-        let socket = Socket::new(false, flags & libc::SOCK_NONBLOCK != 0);
-        socket.inherit(listener);
-        table::insert(new, Entry::Socket(socket.clone()));
         upgrade::accepted(&socket, new, listener);
-    } else if report::is_wanted()
-        && let Ok(local) = kernel::local_addr(fd)
-    {
+    } else if let Ok(local) = kernel::local_addr(fd) {
         let reason =
             if rule == Some(Use::Tcp) { RULE_SAYS_TCP } else { "the client came over TCP" };
-        report::note(Role::Server, local, Route::Tcp(excuse.as_deref().unwrap_or(reason)));
+        report::note_tcp(&socket, Role::Server, local, excuse.as_deref().unwrap_or(reason));
     }
 }
 

@@ -52,6 +52,10 @@ impl Upgrade {
 }
 
 impl Carrier for Upgrade {
+    fn excuse(&self) -> Option<String> {
+        Some(self.0.excuse())
+    }
+
     fn recv(
         &self,
         socket: &Socket,

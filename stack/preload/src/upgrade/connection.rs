@@ -121,6 +121,11 @@ impl Connection {
         outcome
     }
 
+    /// It never waits.
+    pub(super) fn excuse(&self) -> String {
+        self.state.try_lock().map_or("it is in a call".into(), |state| state.excuse.to_string())
+    }
+
     pub(super) fn reroute(&self) {
         self.socket.upgrade().inspect(|socket| socket.rerouted());
     }
