@@ -5,6 +5,7 @@ mod cat;
 mod completions;
 mod info;
 mod lab;
+mod run;
 mod serve;
 mod stat;
 
@@ -30,6 +31,8 @@ struct Sdp {
 enum Command {
     /// Serve sdp_rr, sdp_stream and sdp bench on every transport
     Serve(serve::Args),
+    /// Run an unmodified program on SDP
+    Run(run::Args),
     /// Join standard input and output to a connection
     Cat(cat::Args),
     /// Show which fabrics work here, and what to do about the others
@@ -74,10 +77,11 @@ fn main(name: &str, run: impl FnOnce() -> Result<()>) -> ExitCode {
     serve_if_private().unwrap_or_else(|| exit(name, run()))
 }
 
-/// The `sdp` program.
-pub fn sdp() -> ExitCode {
+/// The `sdp` program, given the bytes of `libsdp_preload.so`.
+pub fn sdp(preload_library: &[u8]) -> ExitCode {
     main("sdp", || match Sdp::parse().command {
         Command::Serve(args) => serve::run(args),
+        Command::Run(args) => run::run(&args, preload_library),
         Command::Cat(args) => cat::run(args),
         Command::Info => info::run(),
         Command::Stat(args) => stat::run(&args),

@@ -5,6 +5,7 @@ mod cat;
 mod flags;
 mod lab;
 mod load;
+mod run;
 mod serve;
 mod stat;
 mod support;

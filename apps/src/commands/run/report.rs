@@ -1,0 +1,85 @@
+//! `--report`: wait for the program, and then sum up the lines that its processes have written.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{self, Child, Command, ExitStatus};
+use std::{mem, ptr};
+
+use anyhow::Result;
+use rustix::fs::{MemfdFlags, memfd_create};
+use tabwriter::TabWriter;
+
+use crate::program::{note, printable};
+
+/// Ends as the program ends. Returns only the error of starting it.
+pub fn supervise(mut command: Command) -> Result<io::Error> {
+    let lines = File::from(memfd_create("sdp-report", MemfdFlags::CLOEXEC)?);
+    command.env("SDP_REPORT", format!("/proc/{}/fd/{}", process::id(), lines.as_raw_fd()));
+    // SAFETY: the sets are plain data, and the child only restores its mask before `exec`.
+    let (relayed, before) = unsafe {
+        let (mut relayed, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut relayed);
+        for job_control in [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU] {
+            libc::sigdelset(&mut relayed, job_control);
+        }
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &relayed, &mut before);
+        command.pre_exec(move || {
+            libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+            Ok(())
+        });
+        (relayed, before)
+    };
+    let status = match command.spawn() {
+        Ok(child) => relay(child, &relayed)?,
+        Err(error) => return Ok(error),
+    };
+    note(summary(lines)?);
+    if let Some(signal) = status.signal() {
+        // SAFETY: the set is plain data, and nothing is left to do when the signal ends this process.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        }
+    }
+    process::exit(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
+}
+
+fn relay(mut child: Child, signals: &libc::sigset_t) -> io::Result<ExitStatus> {
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        // SAFETY: the struct is plain data, and the child has not been reaped, so its id is its own.
+        unsafe {
+            let mut info: libc::siginfo_t = mem::zeroed();
+            let signal = libc::sigwaitinfo(signals, &mut info);
+            // What the kernel sends, such as a terminal's Ctrl-C, has reached the program already.
+            if signal > 0 && info.si_code <= libc::SI_USER {
+                libc::kill(child.id() as libc::pid_t, signal);
+            }
+        }
+    }
+}
+
+fn summary(lines: File) -> Result<String> {
+    let mut counts = BTreeMap::<Vec<String>, u64>::new();
+    for line in BufReader::new(lines).split(b'\n') {
+        let fields = String::from_utf8_lossy(&line?).split('\t').take(5).map(printable).collect();
+        *counts.entry(fields).or_default() += 1;
+    }
+    if counts.is_empty() {
+        return Ok("sdp: the library saw no connection".into());
+    }
+    let mut table = TabWriter::new(Vec::new());
+    write!(table, "CONNECTIONS\tPROGRAM\tROLE\tSERVER\tROUTE\tREASON")?;
+    for (fields, count) in counts {
+        write!(table, "\n{count}\t{}", fields.join("\t"))?;
+    }
+    let text = String::from_utf8(table.into_inner()?)?;
+    Ok(text.lines().map(str::trim_end).collect::<Vec<_>>().join("\n"))
+}
