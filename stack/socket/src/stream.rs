@@ -227,6 +227,12 @@ impl SdpStream {
         Ok(())
     }
 
+    /// On `shm`, makes writes wait once about this many bytes are unread. The least is 1.25 MiB.
+    pub fn set_send_window(&self, window: usize) -> io::Result<()> {
+        self.connection
+            .call(|engine| engine.link().shm().into_iter().for_each(|shm| shm.set_window(window)))
+    }
+
     /// Sets how long blocking calls spin.
     pub fn set_recv_poll(&self, recv_poll: RecvPoll) -> io::Result<()> {
         self.options(|options| options.recv_poll = recv_poll)

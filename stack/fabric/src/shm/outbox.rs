@@ -28,6 +28,8 @@ pub struct Outbox {
     limit: u64,
     /// Where this level's ring was entered. What the peer has yet to take before it is elsewhere.
     entered: u64,
+    /// The most of a ring that may be unread.
+    window: usize,
     lane_sent: u32,
     /// The peer's progress, when last read.
     taken: (u64, u32),
@@ -49,6 +51,7 @@ impl Outbox {
             number: 0,
             limit: RING_SIZES[0] as u64,
             entered: 0,
+            window: TOP_RING,
             lane_sent: 0,
             taken: (0, 0),
             position_at_last_trim: 0,
@@ -72,6 +75,12 @@ impl Outbox {
             || Mark(slot.mark.load(Relaxed)).is_ready_as(self.lane_sent)
     }
 
+    /// The peer reports room in steps, and a window must hold one and the longest records.
+    pub fn set_window(&mut self, window: usize) {
+        self.window = window.max(TOP_RING / 4 + MAX_RECORD);
+        self.forget_room();
+    }
+
     /// Sends the next caller down the slow path.
     pub fn forget_room(&mut self) {
         self.limit = 0;
@@ -88,7 +97,8 @@ impl Outbox {
     }
 
     fn free_end(&self) -> u64 {
-        self.taken.0.clamp(self.entered, self.next.position) + self.next.ring_size() as u64
+        self.taken.0.clamp(self.entered, self.next.position)
+            + self.next.ring_size().min(self.window) as u64
     }
 
     /// Looks at the peer's progress, and wraps or grows. Returns the length that now fits, or zero.

@@ -69,6 +69,11 @@ impl ShmQueuePair {
         }
     }
 
+    /// Refuses Sends once about this many bytes are unread. The least is 1.25 MiB.
+    pub fn set_window(&mut self, window: usize) {
+        self.outbox.set_window(window);
+    }
+
     /// A handle for waiting without holding this queue pair.
     pub fn waiter(&self) -> Waiter {
         Waiter { mapping: self.mapping.clone(), side: self.side }

@@ -114,8 +114,8 @@ pub fn wake(connection: Arc<Connection>) {
     }
 }
 
-pub fn charges() -> Vec<Arc<Connection>> {
-    running().map_or_else(Vec::new, |agent| lock(&agent.charges).values().cloned().collect())
+pub fn charges<C: Default + FromIterator<Arc<Connection>>>() -> C {
+    running().map_or_else(C::default, |agent| lock(&agent.charges).values().cloned().collect())
 }
 
 /// In a child, where the thread is gone.
@@ -135,7 +135,9 @@ impl Agent {
                 next_patrol = now + PATROL + PATROL_PER_CONNECTION * count;
                 due = charges();
             } else if mem::replace(&mut recalls_seen, recalls) != recalls {
-                due.extend(charges().into_iter().filter(|connection| connection.is_recalled()));
+                due.extend(
+                    charges::<Vec<_>>().into_iter().filter(|connection| connection.is_recalled()),
+                );
             }
             due.extend((0..self.woken.len()).map_while(|_| self.woken.pop()));
             due.sort_by_key(Arc::as_ptr);

@@ -23,6 +23,9 @@ use crate::log::{self, Level};
 /// More signals than a whole move has. A peer that floods cannot keep one call busy.
 const SIGNALS_PER_TURN: usize = 16;
 
+/// What is unread must fit into TCP at once when going back. On loopback it takes 2.5 MiB by default.
+const WINDOW: usize = 3 << 19;
+
 /// Returned bytes that TCP has yet to take.
 struct Backlog {
     bytes: Vec<u8>,
@@ -49,6 +52,8 @@ pub struct Bypass {
 
 impl Bypass {
     pub fn new(tcp: OwnedFd, ends: Ends, [control, data]: [SdpStream; 2]) -> Self {
+        // It fails only for a stream that is lost, which the next read reports.
+        let _ = data.set_send_window(WINDOW);
         Self {
             state: Move::default(),
             ends,
@@ -70,13 +75,11 @@ impl Bypass {
     /// Does everything that can be done now.
     #[cold]
     pub fn advance(&mut self, ledger: &Ledger) {
-        // Nothing could tell the other holders what this process took with it if it died.
-        let is_exposed = |this: &Self| this.state.is_lost() && ledger.has_others();
         let taken = self.take_signals();
-        if ledger.is_recalled.load(SeqCst) || is_exposed(self) {
+        if ledger.is_recalled.load(SeqCst) {
             self.state.go_back();
         }
-        if self.state.is_going_back() {
+        if self.state.is_going_back() || self.state.is_lost() {
             ledger.is_fragile.store(true, SeqCst);
         }
         if let Err(breach) = taken.and_then(|()| self.take_data()) {

@@ -30,7 +30,8 @@ use crate::{config, private};
 /// A call that moves this much counts as one more call.
 const BYTES_PER_CALL: usize = 5 << 10;
 
-/// How long a call waits for a meeting that the peer is known to be at.
+/// How long a call waits for a meeting that the peer is known to be at. Moving at once is for
+/// tests, which wait longer, and also for a peer that may never come.
 const MEETING_PATIENCE: Duration = Duration::from_millis(10);
 
 const NAP: Duration = Duration::from_micros(100);
@@ -189,9 +190,16 @@ impl Connection {
         }
         self.tend(false);
         let began = Instant::now();
-        let patience = MEETING_PATIENCE * if config::get().upgrade_after == 0 { 50 } else { 1 };
-        let is_imminent = || lock(&self.state).meeting.as_ref().is_some_and(|it| it.is_imminent());
-        while is_imminent() && began.elapsed() < patience {
+        let is_worth_waiting = || {
+            let is_imminent = lock(&self.state).meeting.as_ref().map(|it| it.is_imminent());
+            let patience = match (is_imminent, config::get().upgrade_after) {
+                (Some(true), 0) => 50 * MEETING_PATIENCE,
+                (Some(true), _) | (Some(false), 0) => MEETING_PATIENCE,
+                _ => Duration::ZERO,
+            };
+            began.elapsed() < patience
+        };
+        while is_worth_waiting() {
             thread::sleep(NAP);
         }
     }
@@ -246,7 +254,9 @@ impl Connection {
     }
 
     fn attend_meeting(&self, state: &mut State, waker: &Waker) -> Need {
-        let Some(mut meeting) = state.meeting.take().filter(|_| state.ledger.may_drive()) else {
+        let Some(mut meeting) =
+            state.meeting.take().filter(|_| !state.has_let_go && state.ledger.may_drive())
+        else {
             return Need::Nothing;
         };
         let need = match meeting.poll(waker) {

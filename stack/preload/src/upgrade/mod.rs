@@ -26,6 +26,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustix::io::{FdFlags, fcntl_getfd};
+use smallvec::SmallVec;
 
 use carrier::Upgrade;
 pub use connection::Connection;
@@ -114,22 +115,18 @@ pub fn go_blind() {
     pin_each("the program uses io_uring", |_| true);
 }
 
-/// Every connection of this process, with those that only the agent still has.
-fn all(sockets: &[Arc<Socket>]) -> Vec<Arc<Connection>> {
-    let mut all = agent::charges();
-    all.extend(sockets.iter().filter_map(|socket| connection_of(socket)));
-    all.sort_by_key(Arc::as_ptr);
-    all.dedup_by(|a, b| Arc::ptr_eq(a, b));
-    all
-}
-
 /// The process is about to end, or to become another program. Nothing may depend on it afterwards.
+/// Signal handlers call `_exit`, so in the usual case this allocates nothing.
 pub fn depart() {
     let _ = guard::enter(|| {
         if !process::is_borrowed() {
-            let (all, deadline) = (all(&table::sockets()), Instant::now() + EXIT_PATIENCE);
-            all.iter().for_each(|connection| connection.let_go(false));
-            all.iter().for_each(|connection| connection.await_handover(deadline));
+            for (fd, _) in table::known(0..=RawFd::MAX) {
+                let connection = table::with_socket(fd, |socket| Ok(connection_of(socket)));
+                connection.ok().flatten().inspect(|connection| connection.let_go(false));
+            }
+            let deadline = Instant::now() + EXIT_PATIENCE;
+            let charges: SmallVec<[_; 256]> = agent::charges();
+            charges.iter().for_each(|connection| connection.await_handover(deadline));
         }
         Ok(())
     });
@@ -170,7 +167,11 @@ static ON_EXIT: extern "C" fn() = {
 
 /// Counts the coming child as a holder of each connection. The caller locks them during the fork.
 pub fn before_fork(sockets: &[Arc<Socket>]) -> Vec<Arc<Connection>> {
-    let all = all(sockets);
+    // The agent may still have some that the program has closed.
+    let mut all: Vec<_> = agent::charges();
+    all.extend(sockets.iter().filter_map(|socket| connection_of(socket)));
+    all.sort_by_key(Arc::as_ptr);
+    all.dedup_by(|a, b| Arc::ptr_eq(a, b));
     let mut pages = ledger::Pages::default();
     all.iter().for_each(|connection| connection.share(&mut pages));
     all

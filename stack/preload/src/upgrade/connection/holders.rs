@@ -100,9 +100,9 @@ impl Connection {
             if std::mem::replace(&mut state.has_let_go, true) {
                 return;
             }
-            state.meeting = None;
-            if let Some(bypass) = &mut state.bypass {
-                bypass.advance(&state.ledger);
+            if closes {
+                state.meeting = None;
+                state.bypass.iter_mut().for_each(|bypass| bypass.advance(&state.ledger));
             }
             let has_others = state.ledger.remove_holder();
             if !has_others {
