@@ -86,10 +86,14 @@ class OtherPrograms(unittest.TestCase):
     def test_so_do_the_bytes_of_a_peer_that_is_gone(self):
         endings = [(lambda sock: sock.close(), 0), (lambda _: die(), -signal.SIGKILL)]
         for end, code in endings:
-            sock, peer = with_peer(lambda sock, end=end: (sock.sendall(noise(900 * KIB)), end(sock)))
+            sock, peer = with_peer(
+                lambda sock, end=end: (sock.sendall(noise(900 * KIB)), end(sock))
+            )
             same(take(sock, 10), noise(10))
             reap(peer, code)
-            output = subprocess.run(["cat"], stdin=sock, stdout=subprocess.PIPE, env=PLAIN, check=True)
+            output = subprocess.run(
+                ["cat"], stdin=sock, stdout=subprocess.PIPE, env=PLAIN, check=True
+            )
             same(output.stdout, noise(900 * KIB - 10, 10))
 
     def test_small_socket_buffers_hold_nothing_back_for_good(self):
@@ -99,6 +103,15 @@ class OtherPrograms(unittest.TestCase):
         join = by_subprocess(far)
         near.shutdown(socket.SHUT_WR)
         far.close()
+        same(rest(near), noise(sent))
+        join()
+
+    def test_a_full_connection_leaves_while_its_peer_is_not_reading(self):
+        near, far = moved_pair()
+        sent = fill(far)
+        join = Background(by_subprocess, far).result()
+        far.close()
+        near.shutdown(socket.SHUT_WR)
         same(rest(near), noise(sent))
         join()
 
@@ -182,6 +195,15 @@ class Forks(unittest.TestCase):
         sock.sendall(b"hi")
         same(rest(sock), b"hi")
         reap(peer, -signal.SIGKILL)
+
+    def test_a_killed_childs_bytes_come_before_its_parents(self):
+        near, far = fresh_pair()
+        child = fork(lambda: (answer(far), far.sendall(b"child,"), die()))
+        move(near)
+        reap(child, -signal.SIGKILL)
+        time.sleep(0.05)
+        far.sendall(b"parent")
+        same(take(near, 12), b"child,parent")
 
     def test_it_moves_while_another_holder_stands_by(self):
         near, far = fresh_pair()

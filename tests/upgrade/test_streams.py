@@ -1,5 +1,6 @@
 """A connection behaves as TCP does while it moves, once it has moved, and when it ends."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -23,18 +24,32 @@ from support import (
 
 
 class Moving(unittest.TestCase):
-    def test_both_directions_stream_across_the_switch(self):
+    def test_both_directions_stream_there_and_back(self):
         def pour(sock, seed):
-            sizes, sent = random.Random(seed), 0
-            while piece := noise(min(sizes.choice([1, 90, 3000, 70_000]), 4 * MIB - sent), sent):
+            dice, sent = random.Random(seed), 0
+            leaves_at = dice.randrange(6 * MIB)
+            while piece := noise(min(dice.choice([1, 90, 3000, 70_000]), 4 * MIB - sent), sent):
                 sock.sendall(piece)
+                if sent <= leaves_at < sent + len(piece):
+                    libc.dprintf(sock.fileno(), b"")
                 sent += len(piece)
             sock.shutdown(socket.SHUT_WR)
 
-        for seed in range(5):
+        def sip(sock):
+            got = bytearray()
+            with select.epoll() as epoll:
+                epoll.register(sock, select.EPOLLIN | select.EPOLLET)
+                while epoll.poll(20):
+                    with contextlib.suppress(BlockingIOError):
+                        while piece := sock.recv(20_000, socket.MSG_DONTWAIT):
+                            got += piece
+                        break
+            return bytes(got)
+
+        for seed in range(int(os.environ.get("ROUNDS", "20"))):
             pair = fresh_pair()
-            writers = [Background(pour, sock, seed) for sock in pair]
-            for reader in [Background(rest, sock) for sock in pair]:
+            writers = [Background(pour, sock, 2 * seed + side) for side, sock in enumerate(pair)]
+            for reader in [Background(rest, pair[0]), Background(sip, pair[1])]:
                 same(reader.result(), noise(4 * MIB))
             for writer in writers:
                 writer.result()
@@ -56,7 +71,9 @@ class Moving(unittest.TestCase):
     def test_ipv6_and_mapped_addresses_move(self):
         move_both(*fresh_pair("::1", socket.AF_INET6))
         with socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True) as both:
-            move_both(socket.create_connection(("127.0.0.1", both.getsockname()[1])), both.accept()[0])
+            move_both(
+                socket.create_connection(("127.0.0.1", both.getsockname()[1])), both.accept()[0]
+            )
 
     def test_a_peer_without_the_library_sees_only_the_programs_bytes(self):
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -176,8 +193,14 @@ class Ending(unittest.TestCase):
         same(reader.result(), b"")
 
     def test_written_bytes_outlive_their_writer(self):
-        for leave, code in (die, -signal.SIGKILL), (lambda: os._exit(3), 3), (lambda: libc.exit(4), 4):
-            sock, peer = with_peer(lambda sock, leave=leave: (sock.sendall(noise(MIB // 2)), leave()))
+        for leave, code in (
+            (die, -signal.SIGKILL),
+            (lambda: os._exit(3), 3),
+            (lambda: libc.exit(4), 4),
+        ):
+            sock, peer = with_peer(
+                lambda sock, leave=leave: (sock.sendall(noise(MIB // 2)), leave())
+            )
             reap(peer, code)
             same(rest(sock), noise(MIB // 2))
 
@@ -216,7 +239,10 @@ class Ending(unittest.TestCase):
         )
         with socket.create_server(("127.0.0.1", 0)) as listener:
             command = [sys.executable, "-Bc", script, str(listener.getsockname()[1])]
-            with subprocess.Popen(command, cwd=os.path.dirname(__file__)), listener.accept()[0] as sock:
+            with (
+                subprocess.Popen(command, cwd=os.path.dirname(__file__)),
+                listener.accept()[0] as sock,
+            ):
                 move(sock)
                 sock.sendall(b"bye")
                 same(rest(sock), b"bye")
