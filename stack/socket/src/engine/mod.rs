@@ -187,6 +187,14 @@ impl Engine {
         &self.state.protocol
     }
 
+    /// Shifts the sequence numbers, as [`Connection::renumber`] does, while no message is under way.
+    pub fn renumber(&mut self, sent: u32, received: u32) {
+        self.state.protocol.renumber(sent, received);
+        if let Some(MSeq(latest)) = &mut self.state.latest_payload {
+            *latest = latest.wrapping_add(sent);
+        }
+    }
+
     /// The counters so far.
     pub fn stats(&self) -> Stats {
         Stats { costs: self.link.costs(), ..self.state.stats }

@@ -113,6 +113,7 @@ impl Engine {
             // Replies go first: they are what a blocked peer is waiting for.
             self.send_owed_controls();
             self.fill_incoming();
+            self.state.sending.just_stalled = false;
             self.send_staged();
             self.send_outgoing();
             self.settle_transfers();
@@ -122,7 +123,11 @@ impl Engine {
             }
             self.send_owed_controls();
             let sending = &self.state.sending;
-            let data_waiting = !all_sent || (sending.is_stalled() && !sending.shut);
+            let data_waiting = if all_sent {
+                sending.is_stalled() && !sending.shut
+            } else {
+                self.lacks_only_credit()
+            };
             let owed =
                 self.state.owes_update && self.state.protocol.has_control_credit(self.receiver());
             if self.state.failure.is_none()

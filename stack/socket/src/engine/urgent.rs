@@ -89,6 +89,14 @@ impl Engine {
         let mark = self.buffered_len().checked_sub(1);
         self.state.urgent =
             Urgent { mark, byte, inline: self.state.urgent.inline, ..Urgent::default() };
+        self.free_urgent_buffer();
+    }
+
+    /// Nobody is woken to read a lone urgent byte, so it must not keep the peer from a credit.
+    fn free_urgent_buffer(&mut self) {
+        if self.at_mark() {
+            self.stash_up_to(1);
+        }
     }
 
     #[cold]
@@ -104,6 +112,7 @@ impl Engine {
         let limit = mark.min(into.len());
         let len = self.take_bytes(&mut into[..limit]);
         self.state.urgent.mark = self.state.urgent.mark.map(|mark| mark - len);
+        self.free_urgent_buffer();
         len
     }
 

@@ -16,6 +16,8 @@ pub(super) struct Sending {
     pub shut: bool,
     /// The length of the Send that last had to wait, until one goes.
     stalled_len: usize,
+    /// Set by each stall, so that `transmit` can tell its own from an old one.
+    pub just_stalled: bool,
     /// Something other than a stall needs the slow path of `transmit`.
     woken: bool,
     pub sent_tiny: bool,
@@ -122,6 +124,14 @@ impl Engine {
         if self.state.on_shm { 0 } else { PROMISED_BUFFERING - self.staged.len() }
     }
 
+    /// Whether the Send that has just stalled would go at once if it had a credit.
+    pub(super) fn lacks_only_credit(&mut self) -> bool {
+        let Sending { just_stalled, stalled_len, .. } = self.state.sending;
+        just_stalled
+            && !self.state.protocol.has_payload_credit()
+            && self.link.send_room(stalled_len) > 0
+    }
+
     pub(super) fn send_staged(&mut self) {
         let mut staged = std::mem::take(&mut self.staged);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -184,6 +194,7 @@ impl Engine {
             state.stats.fabric_stalls += u64::from(!for_credits);
         }
         let send_size = state.protocol.source.send_size() as usize;
+        state.sending.just_stalled = true;
         state.sending.stalled_len = (BSDH_LEN + payload_len).min(send_size);
     }
 
