@@ -1,0 +1,160 @@
+//! Two engines under arbitrary calls and schedules, against a plain byte queue.
+
+pub(crate) mod party;
+mod reader;
+pub(crate) mod setup;
+mod verdict;
+mod writer;
+
+use std::time::Duration;
+
+use sockets_direct::Readiness;
+
+use crate::{Dice, Entry, Rig, Tally};
+use party::{Habits, Party};
+
+/// Arbitrary pauses end here, before a closed connection gives up on its peer.
+const LONGEST_PLAY: Duration = Duration::from_secs(30);
+
+/// Rounds of timers that may pass with nothing moving before a connection counts as stalled.
+const IDLE_ROUNDS: u32 = 3;
+
+/// Far above the reads that the longest stream needs.
+const BUSY_ROUNDS: u32 = 20_000;
+
+struct Duet {
+    // Dropped before the parties, whose memory its engines may hold.
+    rig: Rig,
+    parties: [Party; 2],
+    now: Duration,
+}
+
+/// Plays one connection on the simulator, from its handshake to its end.
+pub fn on_sim(dice: &mut Dice<'_>, tally: &mut Tally) {
+    let scale = setup::scale(dice);
+    let builders = [setup::builder(dice, scale), setup::builder(dice, scale)];
+    let rig = Rig::simulated(dice.byte().into(), setup::model(dice), builders.each_ref());
+    play(rig, scale, dice, tally);
+}
+
+/// As [`on_sim`], on shared memory, where RDMA is done at once.
+pub fn on_shm(dice: &mut Dice<'_>, tally: &mut Tally) {
+    let scale = setup::scale(dice);
+    let builders = [setup::builder(dice, scale), setup::builder(dice, scale)];
+    play(Rig::shared(builders.each_ref()), scale, dice, tally);
+}
+
+fn play(mut rig: Rig, scale: usize, dice: &mut Dice<'_>, tally: &mut Tally) {
+    if dice.one_in(4) {
+        rig.approach_wrap(1 + dice.below(20) as u32);
+    }
+    let parties = [0, 1].map(|side| {
+        Party::new(side, rig.log.clone(), Habits::roll(dice, scale), &mut rig.engines[side])
+    });
+    let mut duet = Duet { rig, parties, now: Duration::ZERO };
+    let haste = dice.pick(&[2, 3, 6]);
+    while !dice.is_spent() {
+        duet.take_turn(dice, haste);
+    }
+    duet.drain();
+    duet.close(dice);
+    duet.judge(tally);
+}
+
+impl Duet {
+    fn take_turn(&mut self, dice: &mut Dice<'_>, haste: usize) {
+        let side = dice.below(2);
+        let engine = &mut self.rig.engines[side];
+        if !dice.one_in(haste) {
+            return self.parties[side].act(engine, dice);
+        }
+        match dice.below(32) {
+            0..6 => engine.progress(),
+            6..18 => drop(self.rig.step(1 + dice.below(24))),
+            18..26 => drop(self.rig.settle()),
+            26 | 27 => drop(engine.tick(self.now)),
+            28 | 29 => self.pause(side, Duration::from_millis(60)),
+            30 => {
+                self.rig.settle();
+                self.assert_cancels_answered();
+                self.pause(side, Duration::from_millis(2100));
+            }
+            _ => self.drain(),
+        }
+    }
+
+    fn is_cancelling(&self) -> bool {
+        let engines = self.rig.engines.iter();
+        engines
+            .filter(|engine| !engine.is_over())
+            .any(|engine| engine.protocol().source.is_cancelling())
+    }
+
+    fn assert_cancels_answered(&self) {
+        assert!(!self.is_cancelling(), "the answer to a cancel waits for an application");
+    }
+
+    /// Time passes. It stands still for a cancel, whose timeout is for peers that are broken.
+    fn pause(&mut self, side: usize, time: Duration) {
+        if self.now < LONGEST_PLAY && !self.is_cancelling() {
+            self.rig.log.note(side, Entry::Call("pause", time.as_millis() as usize));
+            self.now += time;
+            self.rig.engines[side].tick(self.now);
+        }
+    }
+
+    /// Both applications act as event loops, until all that was written has been read.
+    fn drain(&mut self) {
+        self.rig.log.note(0, Entry::Call("drain", 0));
+        let mut idle_rounds = 0;
+        for _ in 0..BUSY_ROUNDS {
+            let mut moved = self.rig.settle();
+            let before = self.rig.log.len();
+            for (party, engine) in self.parties.iter_mut().zip(&mut self.rig.engines) {
+                party.catch_up(engine);
+            }
+            moved |= self.rig.settle() || self.rig.log.len() > before;
+            if moved {
+                continue;
+            }
+            self.assert_cancels_answered();
+            let mut is_waiting = false;
+            for (party, engine) in self.parties.iter().zip(&mut self.rig.engines) {
+                is_waiting |= party.is_waiting() || engine.owes();
+                let is_ready = engine.readiness().contains(Readiness::READ);
+                assert!(!(is_ready && party.is_reading()), "readable, but a read would block");
+            }
+            if !is_waiting {
+                return self.assert_caught_up();
+            }
+            idle_rounds += 1;
+            assert!(idle_rounds <= IDLE_ROUNDS, "the connection has stalled");
+            self.run_timers();
+        }
+        panic!("the applications are kept busy for ever");
+    }
+
+    /// Sleeps for as long as the engines ask, if they have a transfer to time.
+    fn run_timers(&mut self) {
+        let waits = self.rig.engines.each_mut().map(|engine| engine.tick(self.now));
+        if !self.is_cancelling() && waits.iter().any(Option::is_some) {
+            self.rig.log.note(0, Entry::Call("pause", 1000));
+            self.now += Duration::from_secs(1);
+            self.rig.engines.iter_mut().for_each(|engine| _ = engine.tick(self.now));
+        }
+    }
+
+    fn close(&mut self, dice: &mut Dice<'_>) {
+        let first = dice.below(2);
+        for side in [first, 1 - first] {
+            self.parties[side].shut_down(&mut self.rig.engines[side]);
+            self.rig.step(dice.below(8));
+        }
+        self.drain();
+        for side in [first, 1 - first] {
+            self.parties[side].leave(&mut self.rig.engines[side]);
+            self.rig.step(dice.below(32));
+        }
+        self.rig.settle();
+    }
+}

@@ -1,0 +1,173 @@
+//! One application: what it likes to do, and how it closes.
+
+use std::io;
+
+use sockets_direct::engine::Engine;
+
+use super::reader::Reader;
+use super::writer::Writer;
+use crate::{Dice, Entry, Log};
+
+type Action = fn(&mut Party, &mut Engine, &mut Dice<'_>);
+
+/// Each thing that an application can do, and the weights that a run may give it. A run leaves
+/// many out, so that the rest come in long enough streaks to change modes and fill queues.
+const ACTIONS: &[(Action, &[usize])] = &[
+    (Party::write, &[0, 0, 2, 8]),
+    (Party::lend_source, &[0, 4, 12]),
+    (Party::withdraw_source, &[0, 1, 6]),
+    (Party::post_send, &[0, 0, 4, 12]),
+    (Party::write_urgent, &[0, 0, 0, 2]),
+    (Party::write_experiment, &[0, 0, 0, 0, 0, 1]),
+    (Party::read, &[0, 2, 8]),
+    (Party::read_by_loan, &[0, 4, 12]),
+    (Party::peek, &[0, 0, 2]),
+    (Party::post_receive, &[0, 0, 4, 12]),
+    (Party::read_urgent, &[0, 0, 1]),
+    (|party, engine, _| party.tell("recall_buffers", || engine.recall_buffers()), &[0, 1, 4]),
+    (|party, engine, _| party.tell("relieve_peer", || engine.relieve_peer()), &[0, 0, 2]),
+    (Party::end_somehow, &[0, 0, 1]),
+    (|party, engine, _| party.collect(engine), &[4, 8]),
+];
+
+pub struct Habits {
+    /// The length of a typical call.
+    pub scale: usize,
+    /// Indexes into `ACTIONS`, each as often as its weight.
+    actions: Vec<usize>,
+    pub urgent_inline: bool,
+}
+
+impl Habits {
+    pub fn roll(dice: &mut Dice<'_>, scale: usize) -> Self {
+        let weighted = |index: usize| std::iter::repeat_n(index, dice.pick(ACTIONS[index].1));
+        let actions = (0..ACTIONS.len()).flat_map(weighted).collect();
+        Self { scale, actions, urgent_inline: dice.one_in(2) }
+    }
+}
+
+pub struct Party {
+    side: usize,
+    pub(super) log: Log,
+    pub(super) habits: Habits,
+    pub(super) writer: Writer,
+    pub(super) reader: Reader,
+    pub(super) abandoned: bool,
+    pub(super) aborted: bool,
+    /// The engine has said that the peer has the whole stream.
+    pub(super) delivered: bool,
+    /// Each call that failed for good.
+    pub(super) errors: Vec<(&'static str, io::Error)>,
+}
+
+impl Party {
+    pub fn new(side: usize, log: Log, habits: Habits, engine: &mut Engine) -> Self {
+        engine.set_urgent_inline(habits.urgent_inline);
+        let (writer, reader, errors) = Default::default();
+        let (abandoned, aborted, delivered) = Default::default();
+        Self { side, log, habits, writer, reader, abandoned, aborted, delivered, errors }
+    }
+
+    pub fn act(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
+        let (action, _) = ACTIONS[dice.pick(&self.habits.actions)];
+        if !self.abandoned {
+            action(self, engine, dice);
+        }
+    }
+
+    /// Makes a call that cannot fail.
+    pub(super) fn tell(&self, name: &'static str, call: impl FnOnce()) {
+        self.log.note(self.side, Entry::Call(name, 0));
+        call();
+    }
+
+    /// Logs a call's outcome, unless it would block. `None` is that, or an error.
+    pub(super) fn outcome(
+        &mut self,
+        (name, argument): (&'static str, usize),
+        outcome: io::Result<usize>,
+    ) -> Option<usize> {
+        let kind = outcome.as_ref().map_err(io::Error::kind).copied();
+        if kind != Err(io::ErrorKind::WouldBlock) {
+            self.log.note(self.side, Entry::Call(name, argument));
+            self.log.note(self.side, Entry::Gave(kind));
+            self.errors.extend(outcome.err().map(|error| (name, error)));
+        }
+        kind.ok()
+    }
+
+    /// Takes back whatever memory the engine has finished with.
+    fn collect(&mut self, engine: &mut Engine) {
+        self.take_source(engine);
+        self.take_sent(engine);
+        self.take_sink(engine);
+        self.take_received(engine);
+    }
+
+    /// What an event loop does when it is woken.
+    pub fn catch_up(&mut self, engine: &mut Engine) {
+        if !self.abandoned {
+            self.take_source(engine);
+            self.take_sent(engine);
+            self.read_if_ready(engine);
+        }
+    }
+
+    /// Whether the engine has memory that it should give back without more bytes being written.
+    pub fn is_waiting(&self) -> bool {
+        !self.abandoned && (self.writer.is_waiting() || self.reader.has_loan())
+    }
+
+    fn end_somehow(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
+        match dice.below(12) {
+            0..4 => self.shut_down(engine),
+            4 | 5 => self.abandon(engine),
+            6 => {
+                self.aborted = true;
+                self.tell("abort", || engine.abort());
+                self.collect(engine);
+                assert!(!self.has_loan(), "lent memory did not come back after an abort");
+            }
+            7 => {
+                self.reader.shut = true;
+                self.tell("shutdown_read", || engine.shutdown_read());
+            }
+            _ if self.writer.shut => {
+                let outcome = engine.poll_delivered().map(|()| 0);
+                self.delivered |= self.outcome(("poll_delivered", 0), outcome).is_some();
+            }
+            _ => {}
+        }
+    }
+
+    fn has_loan(&self) -> bool {
+        self.writer.has_loan() || self.reader.has_loan()
+    }
+
+    pub fn shut_down(&mut self, engine: &mut Engine) {
+        if !self.abandoned {
+            self.writer.shut = true;
+            self.tell("shutdown_write", || engine.shutdown_write());
+        }
+    }
+
+    fn abandon(&mut self, engine: &mut Engine) {
+        // A call that has lent its memory still holds the stream.
+        if !self.has_loan() {
+            (self.abandoned, self.writer.shut) = (true, true);
+            self.tell("abandon", || engine.abandon());
+        }
+    }
+
+    /// Lets go, once both streams have ended and been read.
+    pub fn leave(&mut self, engine: &mut Engine) {
+        if !self.abandoned {
+            self.read_experiments(engine);
+            let outcome = engine.poll_closed().map(|()| 0);
+            self.delivered |= self.outcome(("poll_closed", 0), outcome).is_some();
+            assert!(self.delivered || !self.errors.is_empty(), "the close never completes");
+            self.reader.stayed = true;
+            self.abandon(engine);
+        }
+    }
+}

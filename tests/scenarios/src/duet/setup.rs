@@ -1,0 +1,69 @@
+//! The settings and the link of one run.
+
+use std::time::Duration;
+
+use sdp_fabric::sim::Model;
+use sockets_direct::policy::{PathPolicy, PathView};
+use sockets_direct::{Builder, Path, Profile};
+
+use crate::Dice;
+
+pub const PATHS: [Path; 4] = [Path::ReadZCopy, Path::WriteZCopy, Path::BZCopy, Path::BCopy];
+
+/// From here on, runs keep the default buffers, which grow, and the default thresholds.
+const LARGE: usize = 20_000;
+
+/// The length of a typical call. Most runs are small, because races are in the messages.
+pub fn scale(dice: &mut Dice<'_>) -> usize {
+    match dice.below(128) {
+        0..96 => 200,
+        96..120 => 1500,
+        120..127 => LARGE,
+        _ => 100_000,
+    }
+}
+
+struct ByLength;
+
+impl PathPolicy for ByLength {
+    fn choose(&self, view: &PathView) -> Path {
+        PATHS.get(view.len % 5).copied().unwrap_or(Path::Auto)
+    }
+}
+
+pub fn builder(dice: &mut Dice<'_>, scale: usize) -> Builder {
+    let mut builder = Builder::new().experimental(true);
+    if !dice.one_in(4) {
+        builder = builder.buffer_count(dice.pick(&[3, 3, 4, 5, 6, 8, 24]));
+    }
+    if scale < LARGE {
+        builder = builder.buffer_size((scale as u32 / dice.pick(&[3, 2, 1])).max(64));
+    }
+    if scale <= LARGE {
+        builder = builder.bzcopy_threshold(dice.pick(&[Some(scale / 16), Some(scale), None]));
+        builder = builder.zcopy_threshold(dice.pick(&[Some(0), Some(scale / 4), Some(scale)]));
+    }
+    if dice.one_in(8) {
+        builder = builder.keepalive(Some(Duration::from_millis(50)));
+    }
+    match dice.below(12) {
+        0..6 => builder.path(Path::Auto),
+        6 => builder.path_policy(ByLength),
+        7 => builder.profile(Profile::Legacy),
+        8 => builder.path(Path::WriteZCopy),
+        _ => builder.path(dice.pick(&PATHS)),
+    }
+}
+
+pub fn model(dice: &mut Dice<'_>) -> Model {
+    let mut model = Model::default();
+    model.jitter = Duration::from_micros(dice.pick(&[0, 1, 20]));
+    model.register_call_cost = Duration::from_micros(dice.pick(&[0, 10]));
+    model.registration_failure = dice.pick(&[0.0, 0.0, 0.0, 0.2]);
+    model.spurious_busy = dice.pick(&[0.0, 0.0, 0.2]);
+    model.send_queue_depth = dice.pick(&[128, 128, 4, 1]);
+    model.send_queue_bytes = dice.pick(&[4 << 20, 4 << 20, 5000]);
+    model.connector_sends_first = dice.one_in(4);
+    model.deferred_invalidation = !dice.one_in(3);
+    model
+}

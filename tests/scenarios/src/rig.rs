@@ -1,0 +1,122 @@
+//! Two engines that one thread drives.
+
+use std::net::Ipv4Addr;
+
+use sdp_fabric::{Kind, QueuePair, Step, shm, sim};
+use sdp_proto::Role;
+use sockets_direct::Builder;
+use sockets_direct::engine::{Engine, Tuning};
+
+use crate::Log;
+
+/// Far above the events of any exchange that ends.
+const MOST_EVENTS: usize = 100_000;
+
+/// A connector (side 0) and an acceptor (side 1). Its log is printed if a check fails.
+pub struct Rig {
+    /// The two ends.
+    pub engines: [Engine; 2],
+    /// What they did.
+    pub log: Log,
+    /// The simulator, unless they are on shared memory.
+    pub world: Option<sim::World>,
+    /// Whether the fabric may have news that an end has not looked at.
+    unseen: [bool; 2],
+    _report: Report,
+}
+
+struct Report(Log);
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.0);
+        }
+    }
+}
+
+impl Rig {
+    /// Two ends on the simulator.
+    pub fn simulated(seed: u64, model: sim::Model, builders: [&Builder; 2]) -> Self {
+        let tunings = builders.map(|builder| builder.tuning(Kind::Sim).unwrap());
+        let world = sim::World::new(seed, model);
+        let links = world.pair(&tunings[0].queue_config(), &tunings[1].queue_config());
+        Self::new(links.into(), tunings, Some(world))
+    }
+
+    /// Two ends on shared memory, both in this process.
+    pub fn shared(builders: [&Builder; 2]) -> Self {
+        let tunings = builders.map(|builder| builder.tuning(Kind::Shm).unwrap());
+        Self::new(shm_pair(&tunings), tunings, None)
+    }
+
+    pub(crate) fn new(
+        links: [Box<dyn QueuePair>; 2],
+        tunings: [Tuning; 2],
+        world: Option<sim::World>,
+    ) -> Self {
+        let (log, offers) = (Log::default(), tunings.each_ref().map(Tuning::offer));
+        let ([connector, acceptor], [first, second]) = (links, tunings);
+        let engines = [
+            Engine::new(log.observe(0, connector), Role::Connector, offers[1], first),
+            Engine::new(log.observe(1, acceptor), Role::Acceptor, offers[0], second),
+        ];
+        Self { engines, _report: Report(log.clone()), log, world, unseen: [true; 2] }
+    }
+
+    /// Delivers up to `events` of the simulator's events, and tells neither end. False if none was due.
+    pub fn step(&mut self, events: usize) -> bool {
+        let Some(world) = &self.world else { return false };
+        let stepped = (0..events).take_while(|_| world.step()).count() > 0;
+        self.unseen = self.unseen.map(|unseen| unseen | stepped);
+        stepped
+    }
+
+    /// Lets both ends answer the fabric, with no call from an application, until nothing is under
+    /// way. An end is not driven unless there may be news for it. True if anything happened.
+    pub fn settle(&mut self) -> bool {
+        let start = self.log.len();
+        for round in 0..MOST_EVENTS {
+            let (before, on_shm) = (self.log.len(), self.world.is_none());
+            for (engine, unseen) in self.engines.iter_mut().zip(&mut self.unseen) {
+                if std::mem::take(unseen) || on_shm {
+                    engine.progress();
+                }
+            }
+            if !(self.step(1 + round % 4) || (on_shm && self.log.len() > before)) {
+                return round > 0 || self.log.len() > start;
+            }
+        }
+        panic!("the ends never go quiet");
+    }
+
+    /// Makes both directions' sequence numbers wrap after `messages` more.
+    pub fn approach_wrap(&mut self, messages: u32) {
+        self.settle();
+        let by = self.engines.each_ref().map(|engine| {
+            engine.protocol().credits().sent().0.wrapping_add(messages).wrapping_neg()
+        });
+        self.engines[0].renumber(by[0], by[1]);
+        self.engines[1].renumber(by[1], by[0]);
+    }
+}
+
+/// A connector's and an acceptor's queue pair, through a listener of their own on loopback.
+pub(crate) fn shm_pair(tunings: &[Tuning; 2]) -> [Box<dyn QueuePair>; 2] {
+    let configs = tunings.each_ref().map(Tuning::queue_config);
+    let mut listener = shm::listen((Ipv4Addr::LOCALHOST, 0).into(), 1).unwrap();
+    let connector = shm::connect(None, listener.local_addr(), &configs[0], |_| vec![0]).unwrap();
+    let (mut handshakes, mut links) = ([Some(connector), None], [None, None]);
+    while links.iter().any(Option::is_none) {
+        handshakes[1] = handshakes[1].take().or_else(|| listener.poll_incoming().unwrap());
+        for (handshake, link) in handshakes.iter_mut().zip(&mut links) {
+            let Some(handshake) = handshake.as_mut().filter(|_| link.is_none()) else { continue };
+            match handshake.poll().unwrap() {
+                Step::Request(_) => handshake.accept(&configs[1], &[0]).unwrap(),
+                Step::Established(established) => *link = Some(established.link),
+                Step::Pending | Step::Backlogged => {}
+            }
+        }
+    }
+    links.map(Option::unwrap)
+}

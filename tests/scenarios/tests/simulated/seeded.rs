@@ -1,0 +1,40 @@
+//! Arbitrary calls and schedules. `SDP_SEEDS=FIRST..END` plays other seeds, or repeats one.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use sdp_scenarios::{Dice, Tally, duet};
+
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var("SDP_SEEDS").ok()?;
+    let (first, end) = text.split_once("..").expect("SDP_SEEDS must be FIRST..END");
+    Some(first.parse().unwrap()..end.parse().unwrap())
+}
+
+fn for_seeds(usual: Range<u64>, mut scenario: impl FnMut(&mut Dice<'_>)) {
+    let fails = |&seed: &u64| {
+        let rolls = 150 << (seed % 4);
+        let run = AssertUnwindSafe(|| scenario(&mut Dice::seeded(seed, rolls)));
+        catch_unwind(run).inspect_err(|_| eprintln!("seed {seed} of {rolls} rolls failed")).is_err()
+    };
+    let failed: Vec<_> = chosen_seeds().unwrap_or(usual).filter(fails).take(60).collect();
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+}
+
+#[test]
+fn ten_thousand_runs_deliver_the_exact_stream_and_meet_every_race() {
+    let mut tally = Tally::default();
+    for_seeds(0..10_000, |dice| duet::on_sim(dice, &mut tally));
+    println!("{tally}");
+    let fallbacks = ["registration_failed", "unsuitable_read", "peer_declined", "peer_idle"];
+    let mut missing = tally.missing();
+    missing.extend(fallbacks.into_iter().filter(|reason| tally.of(reason) == 0));
+    assert!(missing.is_empty() || chosen_seeds().is_some(), "these never occurred: {missing:?}");
+}
+
+#[test]
+fn runs_on_shared_memory_deliver_the_exact_stream() {
+    let mut tally = Tally::default();
+    for_seeds(0..2000, |dice| duet::on_shm(dice, &mut tally));
+    println!("{tally}");
+}
