@@ -142,7 +142,7 @@ impl Engine {
             lent.len = lent.sent;
             self.state.zero_copy.withdrawing = true;
             if lent.advert.is_some() {
-                self.state.protocol.source.cancel();
+                self.cancel_adverts();
             }
         }
         self.transmit();
@@ -253,7 +253,7 @@ impl Engine {
         self.state.stats.fallbacks.peer_idle += 1;
         self.state.zero_copy.copy_allowance = PROMISED_BUFFERING;
         self.outgoing.iter_mut().for_each(|transfer| transfer.path = Path::BCopy);
-        self.state.protocol.source.cancel();
+        self.cancel_adverts();
     }
 
     pub(super) fn send_outgoing(&mut self) {

@@ -118,6 +118,14 @@ impl Engine {
         Some(left)
     }
 
+    /// Withdraws every SrcAvail. No tick need have seen the last cancel end, so its timer is reset.
+    pub(super) fn cancel_adverts(&mut self) {
+        if !self.state.protocol.source.is_cancelling() {
+            self.state.timers.cancel = Stillness::default();
+        }
+        self.state.protocol.source.cancel();
+    }
+
     fn tick_linger(&mut self, now: Duration) -> Option<Duration> {
         let closing = &self.state.closing;
         if self.is_over() || !(closing.abandoned || closing.exiting || closing.is_leaving()) {
