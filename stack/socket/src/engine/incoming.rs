@@ -409,7 +409,9 @@ impl Engine {
     }
 
     fn advertise_sink(&mut self, index: usize) -> bool {
-        if !self.state.protocol.may_send_sink_avail() || self.buffered_len() > 0 {
+        // Ending a key may be work too. Trying again sooner could keep a busy fabric busy.
+        let old_key_lives = self.incoming[index].busy > self.link.completed();
+        if !self.state.protocol.may_send_sink_avail() || self.buffered_len() > 0 || old_key_lives {
             return false;
         }
         let memory = self.incoming[index].memory;

@@ -436,6 +436,10 @@ impl Engine {
         if memory.len() <= inline {
             return self.fall_back(index);
         }
+        if self.outgoing[index].busy > self.link.completed() {
+            // Ending a key may be work too. Trying again sooner could keep a busy fabric busy.
+            return Outcome::Stuck;
+        }
         // SAFETY: the transfer is not done, so its memory stays, until this is deregistered.
         let Ok(region) = (unsafe { self.link.register(memory, Access::RemoteRead) }) else {
             return self.registration_failed(index);
