@@ -62,7 +62,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn update_due(&self, data_waiting: bool) -> bool {
+    pub(super) fn update_due(&self, data_waiting: bool) -> bool {
         let (protocol, receiver) = (&self.state.protocol, self.receiver());
         match &self.credit_policy {
             None => protocol.update_due(receiver, data_waiting, &StandardRule),

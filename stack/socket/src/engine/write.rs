@@ -210,12 +210,16 @@ impl Engine {
         }
         let stalled_len = self.state.sending.stalled_len;
         if self.state.protocol.data_room() == 0 {
-            // Noted, so that the credits are asked for.
+            // Only a write asks for a third credit. If a poll did, each answer would cause the next.
+            if !self.state.sending.is_stalled() && self.update_due(true) {
+                return true;
+            }
+            // Noted, so that the peer is prodded.
             self.note_stall(stalled_len.saturating_sub(BSDH_LEN).max(1));
             return false;
         }
         let has_room = stalled_len == 0 || self.link.send_room(stalled_len) > 0;
-        if has_room {
+        if has_room && !self.saves_credit() {
             self.note_unstalled();
         }
         has_room
