@@ -59,8 +59,12 @@ impl Log {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Wraps the queue pair of one side, 0 or 1.
-    pub fn observe(&self, side: usize, inner: Box<dyn QueuePair>) -> Box<dyn QueuePair> {
+    pub(crate) fn observe_both(&self, links: [Box<dyn QueuePair>; 2]) -> [Box<dyn QueuePair>; 2] {
+        let [connector, acceptor] = links;
+        [self.observe(0, connector), self.observe(1, acceptor)]
+    }
+
+    pub(crate) fn observe(&self, side: usize, inner: Box<dyn QueuePair>) -> Box<dyn QueuePair> {
         Box::new(Observer { inner, side, log: self.clone() })
     }
 

@@ -25,7 +25,8 @@ pub struct Rig {
     _report: Report,
 }
 
-struct Report(Log);
+/// Prints a log if it is dropped by a panic.
+pub(crate) struct Report(pub Log);
 
 impl Drop for Report {
     fn drop(&mut self) {
@@ -41,27 +42,39 @@ impl Rig {
         let tunings = builders.map(|builder| builder.tuning(Kind::Sim).unwrap());
         let world = sim::World::new(seed, model);
         let links = world.pair(&tunings[0].queue_config(), &tunings[1].queue_config());
-        Self::new(links.into(), tunings, Some(world))
+        let log = Log::default();
+        Self::new(log.observe_both(links.into()), tunings, Some(world), log)
     }
 
-    /// Two ends on shared memory, both in this process.
-    pub fn shared(builders: [&Builder; 2]) -> Self {
+    /// Two ends on shared memory, both in this process. The engine's short paths are only for a
+    /// queue pair that is not observed.
+    pub fn shared(builders: [&Builder; 2], observed: bool) -> Self {
         let tunings = builders.map(|builder| builder.tuning(Kind::Shm).unwrap());
-        Self::new(shm_pair(&tunings), tunings, None)
+        let (links, log) = (shm_pair(&tunings), Log::default());
+        Self::new(if observed { log.observe_both(links) } else { links }, tunings, None, log)
     }
 
     pub(crate) fn new(
-        links: [Box<dyn QueuePair>; 2],
-        tunings: [Tuning; 2],
+        [connector, acceptor]: [Box<dyn QueuePair>; 2],
+        [first, second]: [Tuning; 2],
         world: Option<sim::World>,
+        log: Log,
     ) -> Self {
-        let (log, offers) = (Log::default(), tunings.each_ref().map(Tuning::offer));
-        let ([connector, acceptor], [first, second]) = (links, tunings);
+        let offers = [first.offer(), second.offer()];
         let engines = [
-            Engine::new(log.observe(0, connector), Role::Connector, offers[1], first),
-            Engine::new(log.observe(1, acceptor), Role::Acceptor, offers[0], second),
+            Engine::new(connector, Role::Connector, offers[1], first),
+            Engine::new(acceptor, Role::Acceptor, offers[0], second),
         ];
         Self { engines, _report: Report(log.clone()), log, world, unseen: [true; 2] }
+    }
+
+    /// Changes whenever an end sends, takes, or completes a call.
+    pub(crate) fn activity(&self) -> u32 {
+        self.engines.iter().fold(self.log.len() as u32, |sum, engine| {
+            let credits = engine.protocol().credits();
+            let messages = credits.sent().0.wrapping_add(credits.received().0);
+            sum.wrapping_add(messages).wrapping_add(engine.is_over().into())
+        })
     }
 
     /// Delivers up to `events` of the simulator's events, and tells neither end. False if none was due.
@@ -75,16 +88,16 @@ impl Rig {
     /// Lets both ends answer the fabric, with no call from an application, until nothing is under
     /// way. An end is not driven unless there may be news for it. True if anything happened.
     pub fn settle(&mut self) -> bool {
-        let start = self.log.len();
+        let start = self.activity();
         for round in 0..MOST_EVENTS {
-            let (before, on_shm) = (self.log.len(), self.world.is_none());
+            let (before, on_shm) = (self.activity(), self.world.is_none());
             for (engine, unseen) in self.engines.iter_mut().zip(&mut self.unseen) {
                 if std::mem::take(unseen) || on_shm {
                     engine.progress();
                 }
             }
-            if !(self.step(1 + round % 4) || (on_shm && self.log.len() > before)) {
-                return round > 0 || self.log.len() > start;
+            if !(self.step(1 + round % 4) || (on_shm && self.activity() != before)) {
+                return round > 0 || self.activity() != start;
             }
         }
         panic!("the ends never go quiet");

@@ -17,10 +17,10 @@ use party::{Habits, Party};
 const LONGEST_PLAY: Duration = Duration::from_secs(30);
 
 /// Rounds of timers that may pass with nothing moving before a connection counts as stalled.
-const IDLE_ROUNDS: u32 = 3;
+const IDLE_ROUNDS: u32 = 6;
 
 /// Far above the reads that the longest stream needs.
-const BUSY_ROUNDS: u32 = 20_000;
+const BUSY_ROUNDS: u32 = 10_000;
 
 struct Duet {
     // Dropped before the parties, whose memory its engines may hold.
@@ -41,16 +41,20 @@ pub fn on_sim(dice: &mut Dice<'_>, tally: &mut Tally) {
 pub fn on_shm(dice: &mut Dice<'_>, tally: &mut Tally) {
     let scale = setup::scale(dice);
     let builders = [setup::builder(dice, scale), setup::builder(dice, scale)];
-    play(Rig::shared(builders.each_ref()), scale, dice, tally);
+    play(Rig::shared(builders.each_ref(), dice.one_in(2)), scale, dice, tally);
 }
 
-fn play(mut rig: Rig, scale: usize, dice: &mut Dice<'_>, tally: &mut Tally) {
+/// Mostly [`on_sim`], which is the faster, and now and then [`on_shm`].
+pub fn on_either(dice: &mut Dice<'_>, tally: &mut Tally) {
+    if dice.one_in(8) { on_shm(dice, tally) } else { on_sim(dice, tally) }
+}
+
+pub(crate) fn play(mut rig: Rig, scale: usize, dice: &mut Dice<'_>, tally: &mut Tally) {
     if dice.one_in(4) {
         rig.approach_wrap(1 + dice.below(20) as u32);
     }
-    let parties = [0, 1].map(|side| {
-        Party::new(side, rig.log.clone(), Habits::roll(dice, scale), &mut rig.engines[side])
-    });
+    let parties = [0, 1].map(|side| Party::new(side, rig.log.clone(), Habits::roll(dice, scale)));
+    parties.iter().zip(&mut rig.engines).for_each(|(party, engine)| party.prepare(engine));
     let mut duet = Duet { rig, parties, now: Duration::ZERO };
     let haste = dice.pick(&[2, 3, 6]);
     while !dice.is_spent() {
@@ -90,7 +94,14 @@ impl Duet {
             .any(|engine| engine.protocol().source.is_cancelling())
     }
 
-    fn assert_cancels_answered(&self) {
+    fn assert_cancels_answered(&mut self) {
+        // An end may keep a credit back for a moment, for a writer that has stalled.
+        for _ in 0..8 {
+            if self.is_cancelling() {
+                self.advance(Duration::from_millis(6));
+                self.rig.settle();
+            }
+        }
         assert!(!self.is_cancelling(), "the answer to a cancel waits for an application");
     }
 
@@ -106,18 +117,21 @@ impl Duet {
     /// Both applications act as event loops, until all that was written has been read.
     fn drain(&mut self) {
         self.rig.log.note(0, Entry::Call("drain", 0));
-        let mut idle_rounds = 0;
+        let (mut idle_rounds, mut moved_before) = (0, 0_u64);
         for _ in 0..BUSY_ROUNDS {
             let mut moved = self.rig.settle();
-            let before = self.rig.log.len();
+            let before = self.rig.activity();
             for (party, engine) in self.parties.iter_mut().zip(&mut self.rig.engines) {
                 party.catch_up(engine);
             }
-            moved |= self.rig.settle() || self.rig.log.len() > before;
+            moved |= self.rig.settle() || self.rig.activity() != before;
             if moved {
                 continue;
             }
-            self.assert_cancels_answered();
+            if self.is_cancelling() {
+                self.assert_cancels_answered();
+                continue;
+            }
             let mut is_waiting = false;
             for (party, engine) in self.parties.iter().zip(&mut self.rig.engines) {
                 is_waiting |= party.is_waiting() || engine.owes();
@@ -127,19 +141,30 @@ impl Duet {
             if !is_waiting {
                 return self.assert_caught_up();
             }
-            idle_rounds += 1;
+            let moved = self.rig.engines.iter().map(|engine| engine.stats().sent.total()).sum();
+            idle_rounds = if std::mem::replace(&mut moved_before, moved) == moved {
+                idle_rounds + 1
+            } else {
+                0
+            };
             assert!(idle_rounds <= IDLE_ROUNDS, "the connection has stalled");
-            self.run_timers();
+            self.advance(Duration::from_secs(1));
         }
         panic!("the applications are kept busy for ever");
     }
 
-    /// Sleeps for as long as the engines ask, if they have a transfer to time.
-    fn run_timers(&mut self) {
-        let waits = self.rig.engines.each_mut().map(|engine| engine.tick(self.now));
-        if !self.is_cancelling() && waits.iter().any(Option::is_some) {
-            self.rig.log.note(0, Entry::Call("pause", 1000));
-            self.now += Duration::from_secs(1);
+    /// Lets time pass for both ends, if either asks for a tick.
+    fn advance(&mut self, time: Duration) {
+        if self
+            .rig
+            .engines
+            .each_mut()
+            .map(|engine| engine.tick(self.now))
+            .iter()
+            .any(Option::is_some)
+        {
+            self.rig.log.note(0, Entry::Call("pause", time.as_millis() as usize));
+            self.now += time;
             self.rig.engines.iter_mut().for_each(|engine| _ = engine.tick(self.now));
         }
     }

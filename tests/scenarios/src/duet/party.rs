@@ -61,11 +61,15 @@ pub struct Party {
 }
 
 impl Party {
-    pub fn new(side: usize, log: Log, habits: Habits, engine: &mut Engine) -> Self {
-        engine.set_urgent_inline(habits.urgent_inline);
+    pub fn new(side: usize, log: Log, habits: Habits) -> Self {
         let (writer, reader, errors) = Default::default();
         let (abandoned, aborted, delivered) = Default::default();
         Self { side, log, habits, writer, reader, abandoned, aborted, delivered, errors }
+    }
+
+    /// The party must outlive the engine, to which it lends memory.
+    pub fn prepare(&self, engine: &mut Engine) {
+        engine.set_urgent_inline(self.habits.urgent_inline);
     }
 
     pub fn act(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
@@ -97,7 +101,7 @@ impl Party {
     }
 
     /// Takes back whatever memory the engine has finished with.
-    fn collect(&mut self, engine: &mut Engine) {
+    pub fn collect(&mut self, engine: &mut Engine) {
         self.take_source(engine);
         self.take_sent(engine);
         self.take_sink(engine);
@@ -140,7 +144,7 @@ impl Party {
         }
     }
 
-    fn has_loan(&self) -> bool {
+    pub fn has_loan(&self) -> bool {
         self.writer.has_loan() || self.reader.has_loan()
     }
 

@@ -82,8 +82,9 @@ impl Duet {
             for (call, error) in &party.errors {
                 let is_plain = error.raw_os_error().is_some()
                     || (error.kind() == ErrorKind::ConnectionAborted && party.aborted);
-                let peer_left = error.kind() == ErrorKind::BrokenPipe && !peer.reader.stayed;
-                assert!(is_plain && (is_reset || peer_left), "{call} failed: {error}");
+                let is_shut = !peer.reader.stayed || (*call == "take_source" && party.writer.shut);
+                let is_broken_pipe = error.kind() == ErrorKind::BrokenPipe && is_shut;
+                assert!(is_plain && (is_reset || is_broken_pipe), "{call} failed: {error}");
             }
             if !is_reset && party.reader.stayed {
                 assert!(party.reader.ended || party.reader.shut, "the stream never ended");

@@ -86,7 +86,7 @@ impl Party {
         }
     }
 
-    pub(super) fn withdraw_source(&mut self, engine: &mut Engine, _: &mut Dice<'_>) {
+    pub fn withdraw_source(&mut self, engine: &mut Engine, _: &mut Dice<'_>) {
         if self.writer.has_loan() {
             self.tell("withdraw_source", || engine.withdraw_source());
         }

@@ -1,3 +1,9 @@
 //! The real engine, driven by one thread, with no clock and no chance but a seed's.
 
+#[cfg(feature = "lab")]
+mod corpora;
+mod costs;
+mod findings;
+mod paths;
 mod seeded;
+mod steady;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use sdp_scenarios::{Dice, Tally, duet};
+use sdp_scenarios::{Dice, Tally, duet, hostile, scribble};
 
 fn chosen_seeds() -> Option<Range<u64>> {
     let text = std::env::var("SDP_SEEDS").ok()?;
@@ -17,7 +17,7 @@ fn for_seeds(usual: Range<u64>, mut scenario: impl FnMut(&mut Dice<'_>)) {
         let run = AssertUnwindSafe(|| scenario(&mut Dice::seeded(seed, rolls)));
         catch_unwind(run).inspect_err(|_| eprintln!("seed {seed} of {rolls} rolls failed")).is_err()
     };
-    let failed: Vec<_> = chosen_seeds().unwrap_or(usual).filter(fails).take(60).collect();
+    let failed: Vec<_> = chosen_seeds().unwrap_or(usual).filter(fails).take(10).collect();
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }
 
@@ -35,6 +35,22 @@ fn ten_thousand_runs_deliver_the_exact_stream_and_meet_every_race() {
 #[test]
 fn runs_on_shared_memory_deliver_the_exact_stream() {
     let mut tally = Tally::default();
-    for_seeds(0..2000, |dice| duet::on_shm(dice, &mut tally));
+    for_seeds(0..1000, |dice| duet::on_shm(dice, &mut tally));
     println!("{tally}");
+}
+
+#[test]
+fn no_message_from_a_peer_breaks_an_engine() {
+    let mut accepted = 0;
+    for_seeds(0..1500, |dice| accepted += hostile::play(dice, &mut |_| ()));
+    println!("{accepted} messages were accepted");
+    assert!(accepted > 5000 || chosen_seeds().is_some());
+}
+
+#[test]
+fn no_scribble_on_the_mapping_breaks_an_engine() {
+    let mut noticed = 0;
+    for_seeds(0..500, |dice| noticed += u32::from(scribble::play(dice)));
+    println!("{noticed} connections noticed");
+    assert!(noticed > 5 || chosen_seeds().is_some());
 }

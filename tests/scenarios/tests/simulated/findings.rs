@@ -1,0 +1,71 @@
+//! The shortest way to each bug that the seeded runs and the fuzzers have shown.
+
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use sdp_fabric::sim::Model;
+use sdp_scenarios::Rig;
+use sockets_direct::{Builder, Path};
+
+use crate::steady::{BYTES, ready, rig, transfer};
+
+fn lend(rig: &mut Rig, side: usize, path: Path) {
+    // SAFETY: the bytes are static.
+    unsafe { rig.engines[side].lend_source(NonNull::from(&BYTES[..5000]), path) }.unwrap();
+}
+
+#[test]
+fn a_transfer_that_waits_for_its_reader_does_not_ask_for_credits() {
+    let mut rig = rig(&Builder::new().buffer_count(3));
+    lend(&mut rig, 1, Path::WriteZCopy);
+    rig.settle();
+    assert!(rig.engines[1].stats().credit_updates < 4);
+}
+
+#[test]
+fn a_lone_urgent_byte_does_not_hold_up_the_stream() {
+    let mut rig = rig(&Builder::new().buffer_count(3));
+    rig.engines[0].write_urgent(b'!').unwrap();
+    rig.engines[0].write(b"more").unwrap();
+    rig.settle();
+    assert_eq!(rig.engines[0].queues(), (0, 0));
+    assert_eq!(rig.engines[1].read_urgent(true).unwrap(), b'!');
+}
+
+#[test]
+fn ending_keys_does_not_keep_a_busy_fabric_busy() {
+    let (mut model, builder) = (Model::default(), Builder::new().path(Path::WriteZCopy));
+    model.send_queue_depth = 1;
+    let mut rig = Rig::simulated(0, model, [&builder; 2]);
+    (0..4).for_each(|_| transfer(&mut rig, 5000, 5000));
+    assert!(rig.engines[1].stats().costs.work_requests < 50);
+}
+
+#[test]
+fn a_cancel_is_timed_from_its_own_start() {
+    let mut rig = rig(&Builder::new());
+    // In Pipelined mode a SrcAvail moves no byte, so two cancels look alike to the timer.
+    lend(&mut rig, 0, Path::WriteZCopy);
+    for path in [Path::ReadZCopy, Path::ReadZCopy] {
+        rig.engines[0].withdraw_source();
+        rig.settle();
+        rig.engines[0].take_source().unwrap();
+        lend(&mut rig, 0, path);
+        rig.engines[0].withdraw_source();
+        let now = Duration::from_secs(rig.engines[0].stats().messages_sent.total() * 10);
+        rig.engines[0].tick(now);
+        assert_eq!(ready(rig.engines[0].take_source()), None);
+        assert!(!rig.engines[0].is_over());
+    }
+}
+
+#[test]
+fn polling_for_readiness_does_not_keep_three_buffers_talking() {
+    let mut rig = Rig::shared([&Builder::new().buffer_count(3); 2], true);
+    transfer(&mut rig, 1, 1);
+    let is_talking = |_: &u32| {
+        rig.engines.iter_mut().for_each(|engine| _ = engine.readiness());
+        rig.settle()
+    };
+    assert!((0..100).take_while(is_talking).count() < 5);
+}
