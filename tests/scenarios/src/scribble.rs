@@ -39,10 +39,15 @@ unsafe fn deface(mapping: NonNull<[u8]>, dice: &mut Dice<'_>) {
     let (start, lines) =
         if dice.one_in(16) { (0, mapping.len() / 64) } else { dice.pick(&SOFT_SPOTS) };
     assert!(start + 64 * lines <= mapping.len());
-    let mut word = || (start + 64 * dice.below(lines)) / 8 + dice.pick(&[0, 0, 0, 0, 1, 2, 3, 4]);
-    // SAFETY: both words are inside the mapping, whose users expect it to change under them.
+    // SAFETY: every word is inside the mapping, whose users expect it to change under them.
     unsafe {
-        let [target, other] = [word(), word()].map(|index| mapping.cast::<u64>().add(index));
+        let line = |index: usize| mapping.cast::<u64>().add(start / 8 + 8 * index);
+        // The newest record is the one that has not been looked at.
+        let newest = (0..lines.min(64)).rev().find(|&index| line(index).read_volatile() != 0);
+        let [target, other] = [(); 2].map(|()| {
+            let index = newest.filter(|_| dice.one_in(2)).unwrap_or_else(|| dice.below(lines));
+            line(index).add(dice.pick(&[0, 0, 0, 0, 1, 2, 3, 4]))
+        });
         let old = target.read_volatile();
         target.write_volatile(match dice.below(6) {
             0 | 1 => old ^ 1 << dice.below(64),
@@ -76,7 +81,7 @@ pub fn play(dice: &mut Dice<'_>) -> bool {
                 engine.tick(now);
             }
             // SAFETY: the rig keeps the queue pair.
-            _ => unsafe { deface(mapping, dice) },
+            _ => (0..=dice.below(6)).for_each(|_| unsafe { deface(mapping, dice) }),
         }
     }
     let mut noticed = false;

@@ -50,7 +50,7 @@ fn no_message_from_a_peer_breaks_an_engine() {
 #[test]
 fn no_scribble_on_the_mapping_breaks_an_engine() {
     let mut noticed = 0;
-    for_seeds(0..500, |dice| noticed += u32::from(scribble::play(dice)));
+    for_seeds(0..1500, |dice| noticed += u32::from(scribble::play(dice)));
     println!("{noticed} connections noticed");
-    assert!(noticed > 5 || chosen_seeds().is_some());
+    assert!(noticed > 50 || chosen_seeds().is_some());
 }
