@@ -50,8 +50,11 @@ type Part = fn(&SdpStream);
 fn run(builder: &Builder, send: Part, receive: Part) -> (Stats, Stats) {
     let (a, b) = pair_with(builder);
     let receiving = start(move || (receive(&b), b.stats()).1);
-    let sending = start(move || (send(&a), a.stats()).1);
-    let (sender, receiver) = (sending.finish(), receiving.finish());
+    let a = start(move || (send(&a), a).1).finish();
+    a.shutdown(Shutdown::Write).unwrap();
+    // Bytes that a write has accepted are counted only when they leave.
+    let receiver = receiving.finish();
+    let sender = a.stats();
     assert_eq!((sender.costs.live_regions, receiver.costs.live_regions), (0, 0));
     (sender, receiver)
 }
