@@ -92,7 +92,7 @@ class Background(threading.Thread):
     def run(self):
         try:
             self.outcome = (self.call(), None)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 (result() raises it)
             self.outcome = (None, error)
 
     def result(self):
@@ -126,7 +126,7 @@ def fork(body):
     signal.alarm(3 * PATIENCE)
     try:
         body()
-    except BaseException:
+    except BaseException:  # noqa: BLE001 (the child must not return)
         traceback.print_exc()
         os._exit(1)
     os._exit(0)

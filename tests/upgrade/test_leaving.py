@@ -11,9 +11,26 @@ import time
 import unittest
 
 from support import (
-    KIB, PLAIN, Background, answer, die, events, fill, fork, fresh_pair, libc, move, move_both,
-    moved_pair, noise, reap, rest, same, take, with_peer,
-)  # fmt: skip
+    KIB,
+    PLAIN,
+    Background,
+    answer,
+    die,
+    events,
+    fill,
+    fork,
+    fresh_pair,
+    libc,
+    move,
+    move_both,
+    moved_pair,
+    noise,
+    reap,
+    rest,
+    same,
+    take,
+    with_peer,
+)
 
 
 def by_subprocess(sock):

@@ -18,9 +18,30 @@ import time
 import unittest
 
 from support import (
-    KIB, MIB, PLAIN, PRELOADED, Background, answer, die, events, eventually, fill, fork, fresh_pair,
-    libc, move, move_both, moved_pair, noise, reap, rest, same, take, tcp_counts, with_peer,
-)  # fmt: skip
+    KIB,
+    MIB,
+    PLAIN,
+    PRELOADED,
+    Background,
+    answer,
+    die,
+    events,
+    eventually,
+    fill,
+    fork,
+    fresh_pair,
+    libc,
+    move,
+    move_both,
+    moved_pair,
+    noise,
+    reap,
+    rest,
+    same,
+    take,
+    tcp_counts,
+    with_peer,
+)
 
 
 class Moving(unittest.TestCase):
@@ -77,7 +98,7 @@ class Moving(unittest.TestCase):
 
     def test_a_peer_without_the_library_sees_only_the_programs_bytes(self):
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            command = "exec 3<>/dev/tcp/%s/%d; cat <&3 >&3" % listener.getsockname()
+            command = f"exec 3<>/dev/tcp/127.0.0.1/{listener.getsockname()[1]}; cat <&3 >&3"
             with subprocess.Popen(["bash", "-c", command], env=PLAIN), listener.accept()[0] as sock:
                 for start in range(0, 2 * MIB, 4 * KIB):
                     sock.sendall(noise(4 * KIB, start))

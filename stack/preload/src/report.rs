@@ -63,12 +63,12 @@ pub fn join_survey_if_watched() {
 }
 
 fn on_tcp(socket: &Socket) -> Option<survey::Socket> {
-    let fd = socket.descriptor().filter(|_| socket.kernel_events().is_all())?;
     let excuse = match &*socket.carrier() {
         Some(carrier) => carrier.excuse(),
         None => socket.notes(|notes| Some(notes.excuse.as_deref()?.into())),
-    };
-    Some(survey::Socket::on_tcp(kernel::local_addr(fd).ok()?, kernel::peer_addr(fd)?, excuse?))
+    }?;
+    let fd = socket.descriptor().filter(|_| socket.kernel_events().is_all())?;
+    Some(survey::Socket::on_tcp(kernel::local_addr(fd).ok()?, kernel::peer_addr(fd)?, excuse))
 }
 
 /// Records one connection. `server` is the address that was connected to, or listened on.

@@ -53,7 +53,7 @@ impl Upgrade {
 
 impl Carrier for Upgrade {
     fn excuse(&self) -> Option<String> {
-        Some(self.0.excuse())
+        self.0.excuse()
     }
 
     fn recv(

@@ -122,9 +122,10 @@ impl Connection {
         outcome
     }
 
-    /// It never waits.
-    pub(super) fn excuse(&self) -> String {
-        self.state.try_lock().map_or("it is in a call".into(), |state| state.excuse.to_string())
+    /// It never waits. `None` for one that is only inherited: a closer look would count as using it.
+    pub(super) fn excuse(&self) -> Option<String> {
+        let excuse = self.state.try_lock().map(|state| state.excuse.to_string());
+        (!self.is_unclaimed.load(SeqCst)).then(|| excuse.unwrap_or("it is in a call".into()))
     }
 
     pub(super) fn reroute(&self) {

@@ -14,3 +14,4 @@ mod rules;
 mod signals;
 mod support;
 mod transfers;
+mod upgrade;
