@@ -96,6 +96,13 @@ class Moving(unittest.TestCase):
                 socket.create_connection(("127.0.0.1", both.getsockname()[1])), both.accept()[0]
             )
 
+    def test_what_an_inherited_listener_accepts_moves(self):
+        script = "import socket, support; support.answer(socket.socket(fileno=0).accept()[0])"
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            command, folder = [sys.executable, "-Bc", script], os.path.dirname(__file__)
+            with subprocess.Popen(command, stdin=listener, cwd=folder):
+                move(socket.create_connection(listener.getsockname()))
+
     def test_a_peer_without_the_library_sees_only_the_programs_bytes(self):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             command = f"exec 3<>/dev/tcp/127.0.0.1/{listener.getsockname()[1]}; cat <&3 >&3"

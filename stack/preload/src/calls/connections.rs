@@ -209,9 +209,25 @@ unsafe fn accept_with(
         let new = real();
         if new >= 0 {
             descriptors::forget(new);
+            if table::kind(fd) == table::Kind::Unknown {
+                descriptors::track(fd, || inherited_listener(fd));
+            }
             after(fd, |listener| accepted_on_tcp(listener, fd, new, flags));
         }
         new
+    })
+}
+
+/// A TCP listener that came across `exec` or in a message. What it accepts may move all the same.
+fn inherited_listener(fd: c_int) -> Option<Entry> {
+    let protocol = rustix::net::sockopt::socket_protocol(kernel::borrow(fd)).ok()??;
+    let local = kernel::local_addr(fd).ok().filter(|_| protocol == rustix::net::ipproto::TCP)?;
+    (config::choose(Role::Server, local) == Use::Upgrade).then(|| {
+        let socket = Socket::new(false, false);
+        socket.mark_shared();
+        socket.expect_timeouts();
+        socket.notes(|notes| notes.rule = Some(Use::Upgrade));
+        Entry::Socket(socket)
     })
 }
 
