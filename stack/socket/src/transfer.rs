@@ -163,6 +163,8 @@ impl Connection {
         // A timeout or a signal. The call cannot return while the peer can still reach the memory.
         self.call(Engine::withdraw_source)?;
         match self.block(Wait::Loan, |engine, _| engine.take_source())? {
+            // A timeout shorter than the wait for a reader must not refuse what BCopy would take.
+            0 if is_would_block(&outcome) => self.call(|engine| engine.write(bytes))?,
             0 => outcome,
             sent => Ok(sent),
         }

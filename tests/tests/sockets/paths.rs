@@ -85,3 +85,16 @@ fn both_ends_write_256_kib_before_reading() {
         expect_pattern(&b, 0, bytes.len(), 1 << 20);
     }
 }
+
+#[test]
+fn a_short_write_timeout_still_lets_256_kib_through_to_an_idle_reader() {
+    for path in PATHS {
+        let (a, b) = pair_with(&Builder::new().path(path));
+        a.set_write_timeout(Some(std::time::Duration::from_micros(100))).unwrap();
+        // `shm` buffers that much only once the peer has answered.
+        let promised = if on_verbs() { 256 << 10 } else { 1 };
+        let written = fill(&a, 100_000);
+        assert!(written >= promised, "{written} bytes by {path}");
+        expect_pattern(&b, 0, written, 50_000);
+    }
+}
