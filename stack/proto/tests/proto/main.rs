@@ -1,6 +1,9 @@
 //! Tests of the wire format and of the state machine.
 
+mod exhaustive;
 mod golden;
 mod malformed;
-mod quiescence;
+mod races;
+mod talk;
 mod upgrade;
+mod violations;
