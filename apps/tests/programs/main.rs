@@ -3,6 +3,7 @@
 mod bench;
 mod cat;
 mod flags;
+mod hostile;
 mod lab;
 mod load;
 mod run;
