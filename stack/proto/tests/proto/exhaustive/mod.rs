@@ -210,7 +210,7 @@ fn modes_and_resizing() {
 }
 
 #[test]
-#[ignore = "needs about a minute"]
+#[ignore = "needs ten seconds of CPU"]
 fn larger_bounds() {
     check([(3, COPY, 3), (4, COPY, 2)], false, &[Mid::DIS_CONN]);
     check([(4, COPY, 2), (3, COPY, 3)], false, &[Mid::DIS_CONN]);
