@@ -120,6 +120,7 @@ impl Carrier for Link {
     }
 
     fn send(&self, _: &Socket, _: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
+        crate::wait::note_send();
         let mut stream = &self.stream;
         Ok(match from {
             _ if flags & libc::MSG_OOB != 0 => self.send_urgently(from),

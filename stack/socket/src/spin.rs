@@ -90,12 +90,17 @@ impl Spinner {
         self.reply_delay -= self.reply_delay.div_ceil(8);
     }
 
-    pub(crate) fn head_start(&self) -> Duration {
-        HEAD_START * (1 << self.doublings)
+    /// Pauses before the first look of a wait, in a stream that flows one way.
+    pub fn give_head_start(&self) {
+        let start = Instant::now();
+        while start.elapsed() < HEAD_START * (1 << self.doublings) {
+            std::hint::spin_loop();
+        }
     }
 
+    /// Says whether the first look after a head start found something.
     #[inline(always)]
-    pub(crate) fn adjust_head_start(&mut self, was_used: bool) {
+    pub fn adjust_head_start(&mut self, was_used: bool) {
         self.doublings = if was_used { (self.doublings + 1).min(MAX_DOUBLINGS) } else { 0 };
     }
 
@@ -103,13 +108,6 @@ impl Spinner {
     pub fn miss(&mut self) {
         self.misses = (self.misses + 1).min(FORGIVEN_MISSES + MAX_BACKOFF);
         self.sleeps_left = (1 << self.misses.saturating_sub(FORGIVEN_MISSES)) - 1;
-    }
-}
-
-pub(crate) fn pause_for(time: Duration) {
-    let start = Instant::now();
-    while start.elapsed() < time {
-        std::hint::spin_loop();
     }
 }
 

@@ -7,7 +7,7 @@ mod pace;
 pub mod poll;
 
 pub use blocked::Blocked;
-pub use pace::{Deadline, Spin, kernel_is_due, note_kernel};
+pub use pace::{Deadline, Spin, kernel_is_due, note_kernel, note_send};
 
 use crate::guard::{Outcome, Stop};
 use crate::signals::{self, Caught};

@@ -17,7 +17,11 @@ const QUIET_AFTER: u32 = 32;
 /// After that, its descriptors wait at most this long behind busy SDP sockets.
 const QUIET_INTERVAL: Duration = Duration::from_micros(50);
 
+/// Waits in a row with nothing sent, after which a thread is taken to be receiving a stream.
+const STREAMING_AFTER: u32 = 4;
+
 thread_local! {
+    static WAITS_SINCE_SEND: Cell<u32> = const { Cell::new(0) };
     static SPINNER: Cell<Option<Spinner>> = const { Cell::new(None) };
     /// The kernel's empty answers in a row, and when it was last asked.
     static KERNEL: Cell<(u32, Option<Instant>)> = const { Cell::new((0, None)) };
@@ -69,6 +73,7 @@ pub struct Spin {
     rounds: u32,
     budget: Option<Deadline>,
     is_over: bool,
+    gave_head_start: bool,
 }
 
 fn with_spinner<T>(access: impl FnOnce(&mut Spinner) -> T) -> T {
@@ -90,6 +95,13 @@ impl Spin {
         });
         self.rounds = self.rounds.wrapping_add(1);
         self.is_over = budget.is_immediate();
+        if self.rounds == 1 && !self.is_over {
+            let waits = WAITS_SINCE_SEND.replace(WAITS_SINCE_SEND.get().saturating_add(1));
+            self.gave_head_start = waits >= STREAMING_AFTER;
+            if self.gave_head_start {
+                with_spinner(|spinner| spinner.give_head_start());
+            }
+        }
         if self.rounds.is_multiple_of(LOOKS) {
             if budget.has_passed() {
                 with_spinner(Spinner::miss);
@@ -106,11 +118,20 @@ impl Spin {
     pub fn succeed(&mut self) {
         if self.budget.is_some() {
             if !self.is_over {
-                with_spinner(Spinner::hit);
+                with_spinner(|spinner| {
+                    spinner.hit();
+                    spinner.adjust_head_start(self.gave_head_start && self.rounds == 1);
+                });
             }
             *self = Self::default();
         }
     }
+}
+
+/// This thread is in a conversation, where a head start would only delay the reply.
+#[inline]
+pub fn note_send() {
+    WAITS_SINCE_SEND.set(0);
 }
 
 /// Whether fairness needs a system call now, although user space may have enough to report.

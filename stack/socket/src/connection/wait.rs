@@ -14,7 +14,6 @@ use sdp_fabric::shm::Awaited;
 use super::{Connection, Guard, Inner};
 use crate::background::Watch;
 use crate::engine::{Engine, is_would_block, would_block};
-use crate::spin::pause_for;
 use crate::{Readiness, RecvPoll};
 
 /// Looks at the fabric between two looks at the clock.
@@ -141,13 +140,13 @@ impl Connection {
             _ => awaited.is_some_and(|awaited| awaited.includes_room()),
         };
         let side = usize::from(!wait.is_read());
-        let (version, head_start) = (self.version.load(Relaxed), inner.spinners[side].head_start());
+        let (version, spinner) = (self.version.load(Relaxed), inner.spinners[side]);
         inner.waiters += 1;
         drop(inner);
         let misses = match (self.waiter.get(), &awaited) {
             (Some(waiter), Some(awaited)) => {
                 if is_streaming {
-                    pause_for(head_start);
+                    spinner.give_head_start();
                 }
                 (0..LOOKS).position(|_| {
                     hint::spin_loop();
