@@ -10,7 +10,7 @@ pub(crate) enum Failure {
     #[error(transparent)]
     Fabric(#[from] Fault),
     #[error("the peer broke the protocol: {0}")]
-    Protocol(#[from] Violation),
+    Protocol(Violation),
     #[error("the peer aborted the connection")]
     AbortedByPeer,
     #[error("this end aborted the connection")]
@@ -21,6 +21,13 @@ pub(crate) enum Failure {
     LingerExpired,
     #[error("another process that had this connection died in the middle of a call")]
     HolderDied,
+}
+
+/// Not as a source, which a report of the whole chain would print a second time.
+impl From<Violation> for Failure {
+    fn from(violation: Violation) -> Self {
+        Self::Protocol(violation)
+    }
 }
 
 impl Failure {

@@ -69,3 +69,13 @@ fn polling_for_readiness_does_not_keep_three_buffers_talking() {
     };
     assert!((0..100).take_while(is_talking).count() < 5);
 }
+
+#[test]
+fn a_violation_is_named_once() {
+    let mut rig = rig(&Builder::new());
+    rig.engines[0].write_experimental(0x40, b"unwelcome").unwrap();
+    rig.settle();
+    let error = rig.engines[1].read(&mut [0]).unwrap_err();
+    assert!(error.to_string().contains("0x40"), "{error}");
+    assert!(std::error::Error::source(&error).is_none());
+}
