@@ -1,10 +1,10 @@
 //! Listening and connecting through the connection manager.
 
 use std::io::{self, ErrorKind};
-use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::{mem, thread};
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -13,7 +13,7 @@ use super::beacon::Beacon;
 use super::cm::{Channel, Event, Id, ReadDepths};
 use super::link::Link;
 use super::sys::*;
-use crate::{Established, Handshake, Listener, QueueConfig, Remote, Step};
+use crate::{Established, Handshake, Listener, QueueConfig, QueuePair, Remote, Step};
 
 /// The connection manager picks a port without asking TCP, whose ports iWARP shares.
 const PORT_ATTEMPTS: u32 = 32;
@@ -297,8 +297,16 @@ impl Handshake for Attempt {
 
 impl Drop for Attempt {
     fn drop(&mut self) {
-        if let State::Requested { id, .. } = &self.state {
-            id.reject();
+        match mem::replace(&mut self.state, State::Over) {
+            State::Requested { id, .. } => id.reject(),
+            // iWARP cannot abandon a connect: ending it waits for the reply or for its timeout.
+            State::Waiting { link, request: None }
+                if self.channel.check_owner().is_ok()
+                    && link.properties().connector_sends_first =>
+            {
+                let _ = thread::Builder::new().name("sdp-abandon".into()).spawn(|| drop(link));
+            }
+            _ => {}
         }
     }
 }
