@@ -30,7 +30,7 @@ impl Urgency {
     fn delay(self) -> Option<Duration> {
         match self {
             Self::None => None,
-            Self::Low => Some(Duration::from_millis(500)),
+            Self::Low => Some(Duration::from_millis(250)),
             Self::Medium => Some(Duration::from_millis(10)),
             Self::High => Some(Duration::from_millis(2)),
         }

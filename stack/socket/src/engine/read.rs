@@ -211,8 +211,8 @@ impl Engine {
 
     /// Moves unread bytes out of their receive buffers until the stash has `len`.
     pub(super) fn stash_up_to(&mut self, len: usize) {
+        let mut piece = [0; 4096];
         while self.stash.len() < len && self.state.unread.len > 0 {
-            let mut piece = [0; 4096];
             let limit = piece.len().min(len - self.stash.len());
             let taken = self.take_from_message(&mut piece[..limit]);
             self.stash.extend(&piece[..taken]);

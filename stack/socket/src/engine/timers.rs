@@ -20,7 +20,7 @@ const SAVE_CREDIT_FOR: Duration = Duration::from_millis(5);
 const LINGER: Duration = Duration::from_secs(60);
 
 /// How long a connection is idle before it gives memory back.
-const TRIM_AFTER: Duration = Duration::from_millis(500);
+const TRIM_AFTER: Duration = Duration::from_millis(250);
 
 /// Measures how long a counter has stood still, from the ticks that see it.
 #[derive(Clone, Copy, Default)]

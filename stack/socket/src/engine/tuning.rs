@@ -60,12 +60,12 @@ impl Tuning {
             keepalive: None,
             experimental: false,
         };
-        // A buffer is only a credit here. With as many as there can be, it is the ring that says
-        // "busy", unless every message is tiny.
+        // A buffer is only a credit here. These cover the ring in messages of 256 bytes. With more,
+        // relieving a peer that has sent that many tiny ones would stall it for over 10 ms.
         let shm = PlainTuning {
-            buffer_count: u16::MAX.into(),
+            buffer_count: 16 << 10,
             buffer_size: FULL_BUFFER,
-            max_buffer_count: u16::MAX.into(),
+            max_buffer_count: 16 << 10,
             bzcopy_threshold: usize::MAX,
             zcopy_threshold: usize::MAX,
             stack_zcopy_threshold: 16 << 10,

@@ -32,7 +32,8 @@ const MAX_NEWCOMERS: usize = 128;
 const KERNEL_INTERVAL: Duration = Duration::from_micros(20);
 
 /// While others keep the loop busy, a source is polled for this long after it was last ready.
-const COOLING: Duration = Duration::from_millis(2);
+/// It must outlast a round of doorbells, or a thousand busy sources would never stop ringing.
+const COOLING: Duration = Duration::from_millis(20);
 
 /// Names a source in its loop. A key is never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
