@@ -175,3 +175,20 @@ fn a_handler_that_asks_for_restarts_interrupts_nothing() {
     b.write_all(&pattern(0, 1)).unwrap();
     reading.finish();
 }
+
+#[test]
+fn a_stream_that_is_called_writable_takes_a_whole_write() {
+    use sockets_direct::{Readiness, Transport};
+    use std::io::Write;
+
+    let builder = sockets_direct::Builder::new().transport(Transport::Shm);
+    let listener = builder.bind("127.0.0.1:0").unwrap();
+    let mut stream = builder.connect(listener.local_addr().unwrap()).unwrap();
+    stream.set_nonblocking(true).unwrap();
+    let mut writes = 0;
+    while stream.poll_ready(Readiness::WRITE).contains(Readiness::WRITE) {
+        assert_eq!(stream.write(&[0; 65536]).unwrap(), 65536);
+        writes += 1;
+    }
+    assert!(writes >= 4);
+}

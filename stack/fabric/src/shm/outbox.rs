@@ -64,6 +64,10 @@ impl Outbox {
         self.next.level > 0
     }
 
+    pub fn can_grow(&self) -> bool {
+        self.next.level < TOP_LEVEL
+    }
+
     pub fn peer_progress_seen(&self) -> (u64, u32) {
         self.taken
     }

@@ -125,6 +125,11 @@ impl ShmQueuePair {
         self.outbox.claim_next(&self.mapping);
     }
 
+    /// Whether a full ring would be left for a larger one, so that no Send has to wait.
+    pub fn can_grow(&self) -> bool {
+        self.outbox.can_grow()
+    }
+
     /// Whether the peer has yet to ring since [`arm`](QueuePair::arm).
     pub fn is_armed(&self) -> bool {
         self.mapping.control(self.side).wake.0.is_doorbell_armed()

@@ -7,6 +7,9 @@ use sdp_proto::wire::{BSDH_LEN, Body, Flags, MSeq};
 
 use super::{Engine, Failure, PROMISED_BUFFERING, would_block};
 
+/// What the ring has free, at least, when a stream is called writable.
+const WRITABLE_ROOM: usize = 128 << 10;
+
 /// Shorter payloads fill a ring with less than the promised bytes.
 pub(super) const TINY: usize = 64;
 
@@ -218,7 +221,13 @@ impl Engine {
             self.note_stall(stalled_len.saturating_sub(BSDH_LEN).max(1));
             return false;
         }
-        let has_room = stalled_len == 0 || self.link.send_room(stalled_len) > 0;
+        // A program that is told "writable" may make a blocking write, and must not be stuck in it.
+        let may_fill = self.link.shm().is_some_and(|shm| !shm.can_grow());
+        let len = if may_fill { stalled_len.max(WRITABLE_ROOM) } else { stalled_len };
+        let has_room = len == 0 || self.link.send_room(len) > 0;
+        if !has_room {
+            self.note_stall(len);
+        }
         if has_room && !self.saves_credit() {
             self.note_unstalled();
         }
