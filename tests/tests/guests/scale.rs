@@ -58,34 +58,27 @@ fn a_process_holds_200_connections() {
     hold(200, || {});
 }
 
-fn descriptors() -> usize {
-    fs::read_dir("/proc/self/fd").unwrap().count()
-}
-
-/// Closing ends in the background, so it may take a moment.
-fn settle() {
+/// What this process holds once `work` is over. That runs on a thread of its own, because a thread
+/// keeps the descriptor that it makes at its first sleep, whenever that is.
+fn left_after(work: impl FnOnce() + Send) -> ([usize; 3], usize) {
+    thread::scope(|scope| scope.spawn(work).join().unwrap());
+    // Closing ends in the background, so it may take a moment.
     sdp_tests::eventually(|| sdp_fabric::verbs::locked_memory() == 0);
     thread::sleep(Duration::from_millis(300));
+    (lab::rdma_objects(), fs::read_dir("/proc/self/fd").unwrap().count())
 }
 
 #[test]
 #[ignore = "needs the two-guest lab"]
 fn a_thousand_connections_in_turn_leave_nothing() {
-    let cycles = |cycle: &dyn Fn(usize), (side, other): (&str, &str)| {
-        cycle(0);
-        settle();
-        let before = (lab::rdma_objects(), descriptors());
+    let cycles = |cycle: &(dyn Fn(usize) + Sync), (side, other): (&str, &str)| {
+        let before = left_after(|| cycle(0));
         signal(side);
         wait_for(other);
         let start = Instant::now();
-        for done in 1..=1000 {
-            cycle(done);
-            if done % 250 == 0 {
-                println!("measured: {done} connections in {:.0?}", start.elapsed());
-            }
-        }
-        settle();
-        assert_eq!((lab::rdma_objects(), descriptors()), before);
+        let after = left_after(|| (1..=1000).for_each(cycle));
+        println!("measured: 1000 connections in {:.0?}", start.elapsed());
+        assert_eq!(after, before);
     };
     across(
         || {
