@@ -8,6 +8,9 @@ use sdp_proto::wire::Mid;
 
 use super::{Engine, Failure, PROMISED_BUFFERING, would_block};
 
+/// Fewer messages than this fill no ring before the promised bytes are in it.
+const CROWD: u32 = 1024;
+
 /// Payload that is still in its receive buffers.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Unread {
@@ -219,10 +222,11 @@ impl Engine {
         }
     }
 
-    /// Frees receive buffers for a peer that is stalled although little is unread.
+    /// Frees receive buffers for a peer that may be stalled although little is unread.
     pub fn relieve_peer(&mut self) {
         self.take_arrivals();
-        if self.unread_len() < 2 * PROMISED_BUFFERING {
+        let is_crowded = self.state.unread.messages >= (self.state.capacity / 4).min(CROWD);
+        if is_crowded && self.unread_len() < 2 * PROMISED_BUFFERING {
             self.stash_up_to(PROMISED_BUFFERING);
         }
         self.transmit();

@@ -79,3 +79,18 @@ fn a_violation_is_named_once() {
     assert!(error.to_string().contains("0x40"), "{error}");
     assert!(std::error::Error::source(&error).is_none());
 }
+
+#[test]
+fn relieving_a_peer_that_has_room_copies_nothing_to_the_heap() {
+    let buffers_kept = |writes: usize, len: usize| {
+        let mut rig = Rig::shared([&Builder::new(); 2], false);
+        let [writer, reader] = &mut rig.engines;
+        let all = writer.protocol().credits().own();
+        (0..writes).for_each(|_| assert_eq!(writer.write(&BYTES[..len]).unwrap(), len));
+        reader.relieve_peer();
+        reader.write(b"?").unwrap();
+        writer.progress();
+        all - writer.protocol().credits().own()
+    };
+    assert_eq!((buffers_kept(2, 32 << 10), buffers_kept(2000, 1)), (2, 0));
+}
