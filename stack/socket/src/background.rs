@@ -253,14 +253,16 @@ impl Background {
         let mut set = SourceFd(&fd);
         if !was_sampling {
             self.sampling.store(true, Relaxed);
-            let _ = self.prompt.deregister(&mut set);
+            // An epoll set is never writable. Taking it out would not do: to put it back, the kernel
+            // walks all its members, which takes milliseconds with ten thousand.
+            let _ = self.prompt.reregister(&mut set, PATIENT_SET, Interest::WRITABLE);
             return true;
         }
         let _ = patient.poll(events, Some(Duration::ZERO));
         self.dispatch(events);
         let goes_on = self.answered.swap(false, Relaxed)
             || !events.is_empty()
-            || self.prompt.register(&mut set, PATIENT_SET, Interest::READABLE).is_err();
+            || self.prompt.reregister(&mut set, PATIENT_SET, Interest::READABLE).is_err();
         self.sampling.store(goes_on, Relaxed);
         goes_on
     }
