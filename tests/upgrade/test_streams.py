@@ -161,6 +161,17 @@ class Moved(unittest.TestCase):
         same(far.recv(6, socket.MSG_WAITALL), b"abcdef")
         self.assertRaises(BlockingIOError, far.recv, 1, socket.MSG_DONTWAIT)
 
+    def test_a_peek_with_waitall_waits_for_the_rest_or_the_end(self):
+        near, far = moved_pair()
+        near.sendall(b"ab")
+        steps = (4, lambda: near.sendall(b"cde"), b"abcd"), (9, near.close, b"abcde")
+        for length, more, shown in steps:
+            peeking = Background(far.recv, length, socket.MSG_PEEK | socket.MSG_WAITALL)
+            time.sleep(0.05)
+            more()
+            same(peeking.result(), shown)
+        same(rest(far), b"abcde")
+
     def test_urgent_data_keeps_its_place(self):
         near, far = moved_pair()
         near.sendall(b"ahead")

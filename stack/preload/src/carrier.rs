@@ -29,6 +29,12 @@ impl Events {
     pub fn asked(bits: u32) -> Self {
         Self::from_bits_truncate(bits) | Self::ERR | Self::HUP
     }
+
+    /// Whether this asks for input, and for nothing else that could be left out.
+    #[inline]
+    pub fn is_only_input(self) -> bool {
+        self.intersects(Self::IN) && !self.intersects(Self::OUT | Self::PRI | Self::RDHUP)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,11 +68,27 @@ pub enum Query {
 pub enum Exit {
     Stdio,
     Passing,
+    Program,
+}
+
+impl Exit {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Stdio => "it is used through stdio",
+            Self::Passing => "it is passed to another process",
+            Self::Program => "another program inherits it",
+        }
+    }
 }
 
 /// All methods are called inside the library, and none may wait: `EAGAIN` makes the caller wait for
 /// readiness and try again. [`Stop::Kernel`] leaves a call to the kernel's socket.
 pub trait Carrier: Any + Send + Sync {
+    /// Whether no other carrier can follow it.
+    fn is_for_good(&self) -> bool {
+        false
+    }
+
     /// Of `flags`, MSG_PEEK and MSG_OOB are for the carrier. No slice is empty.
     fn recv(&self, _: &Socket, _fd: RawFd, _: &mut [IoSliceMut], _flags: c_int) -> Outcome<usize> {
         Err(Stop::Kernel)
@@ -132,13 +154,12 @@ pub trait Carrier: Any + Send + Sync {
     /// The program has set an option that a stream has too. The kernel's socket has its value.
     fn options_changed(&self, _: &Socket, _fd: RawFd) {}
 
-    /// An error stops the call that would take the descriptor there.
-    fn leave(&self, _: &Socket, _fd: RawFd, exit: Exit) -> Outcome<()> {
-        let call = match exit {
-            Exit::Stdio => "used through stdio",
-            Exit::Passing => "passed to another process",
-        };
-        let reason = format!("a native SDP socket cannot be {call}");
+    /// An error means that the descriptor would not work there.
+    fn leave(&self, _: &Socket, fd: RawFd, exit: Exit) -> Outcome<()> {
+        let reason = format!(
+            "descriptor {fd} is a native SDP socket, which fails where {}; the rule upgrade allows that",
+            exit.reason()
+        );
         Err(std::io::Error::new(std::io::ErrorKind::Unsupported, reason).into())
     }
 

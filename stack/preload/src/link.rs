@@ -110,15 +110,29 @@ impl Link {
 }
 
 impl Carrier for Link {
-    fn recv(&self, _: &Socket, _: RawFd, into: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
+    fn is_for_good(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn recv(
+        &self,
+        socket: &Socket,
+        _: RawFd,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Outcome<usize> {
         let mut stream = &self.stream;
-        Ok(match into {
+        let outcome = match into {
             _ if flags & (libc::MSG_PEEK | libc::MSG_OOB) != 0 => self.recv_specially(into, flags),
             [only] => stream.read(only),
             _ => stream.read_vectored(into),
-        }?)
+        };
+        socket.set_backlog(stream.has_backlog());
+        Ok(outcome?)
     }
 
+    #[inline]
     fn send(&self, _: &Socket, _: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
         crate::wait::note_send();
         let mut stream = &self.stream;
@@ -131,13 +145,11 @@ impl Carrier for Link {
 
     fn poll(&self, _: &Socket, interest: Events) -> Events {
         // Asking about input alone leaves a long queue untouched.
-        let only_input = interest - Events::ERR - Events::HUP - Events::IN == Events::empty()
-            && interest.intersects(Events::IN);
-        events_of(self.stream.poll_ready(if only_input {
-            Readiness::READ
-        } else {
-            Readiness::all()
-        }))
+        let wanted = if interest.is_only_input() { Readiness::READ } else { Readiness::all() };
+        match self.stream.poll_ready(wanted) {
+            Readiness::READ => Events::IN,
+            ready => events_of(ready),
+        }
     }
 
     fn arm(&self, _: &Socket, interest: Events, waker: &Waker) -> Events {

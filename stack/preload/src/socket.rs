@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -25,6 +25,10 @@ pub struct Socket {
     pub asked_for_sdp: bool,
     /// With none, it is a plain kernel socket.
     carrier: ArcSwapOption<Box<dyn Carrier>>,
+    /// The same, once it is there for good. That makes it much cheaper to reach.
+    lasting_carrier: OnceLock<SharedCarrier>,
+    /// The latest read left bytes behind on SDP, so a poll for input need not ask the carrier.
+    has_backlog: AtomicBool,
     nonblocking: AtomicBool,
     /// Another process has it too, and may change O_NONBLOCK.
     shared: AtomicBool,
@@ -66,6 +70,8 @@ impl Socket {
         Arc::new(Self {
             asked_for_sdp,
             carrier: ArcSwapOption::empty(),
+            lasting_carrier: OnceLock::new(),
+            has_backlog: AtomicBool::new(false),
             nonblocking: AtomicBool::new(nonblocking),
             shared: AtomicBool::new(false),
             may_time_out: AtomicBool::new(false),
@@ -84,7 +90,6 @@ impl Socket {
         access(&mut lock(&self.state).notes)
     }
 
-    #[inline(always)]
     pub fn carrier(&self) -> Guard<Option<SharedCarrier>> {
         self.carrier.load()
     }
@@ -92,7 +97,15 @@ impl Socket {
     /// Gives [`Stop::Kernel`] if there is no carrier.
     #[inline(always)]
     pub fn carried<T>(&self, work: impl FnOnce(&dyn Carrier) -> Outcome<T>) -> Outcome<T> {
-        work(&**self.carrier().as_deref().ok_or(Stop::Kernel)?)
+        let present;
+        let carrier = match self.lasting_carrier.get() {
+            Some(carrier) => carrier,
+            None => {
+                present = self.carrier();
+                present.as_ref().ok_or(Stop::Kernel)?
+            }
+        };
+        work(&***carrier)
     }
 
     /// Gives [`Stop::Kernel`] unless the carrier is a `C`.
@@ -101,21 +114,36 @@ impl Socket {
     }
 
     pub fn set_carrier(&self, carrier: Option<Box<dyn Carrier>>) {
-        self.carrier.store(carrier.map(Arc::new));
+        let carrier = carrier.map(Arc::new);
+        let lasting = carrier.as_ref().filter(|carrier| carrier.is_for_good());
+        if lasting.is_none_or(|carrier| self.lasting_carrier.set(carrier.clone()).is_ok()) {
+            self.carrier.store(carrier);
+        }
         self.rerouted();
     }
 
     pub fn kernel_events(&self) -> Events {
-        self.carrier().as_ref().map_or(Events::all(), |carrier| carrier.kernel_events())
+        self.carried(|carrier| Ok(carrier.kernel_events())).unwrap_or(Events::all())
     }
 
     /// Makes every epoll set and every sleeping thread look again at where its events come from.
     pub fn rerouted(&self) {
+        self.set_backlog(false);
         let state = lock(&self.state);
         let (watches, sleepers) = (state.watches.clone(), state.sleepers.clone());
         drop(state);
         watches.iter().for_each(|watch| watch.reroute());
         sleepers.into_iter().for_each(Waker::wake);
+    }
+
+    #[inline(always)]
+    pub fn has_backlog(&self) -> bool {
+        self.has_backlog.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn set_backlog(&self, has_backlog: bool) {
+        self.has_backlog.store(has_backlog, Relaxed);
     }
 
     /// Whether O_NONBLOCK is set.
@@ -149,6 +177,7 @@ impl Socket {
     }
 
     pub fn mark_shared(&self) {
+        self.set_backlog(false);
         self.shared.store(true, Relaxed);
     }
 

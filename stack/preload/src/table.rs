@@ -41,7 +41,10 @@ const FIRST_PAGE_LEN: usize = 64;
 
 #[inline(always)]
 fn locate(fd: RawFd) -> Option<(usize, usize)> {
-    let position = usize::try_from(fd).ok()? + FIRST_PAGE_LEN;
+    let position = match usize::try_from(fd).ok()? {
+        index @ ..FIRST_PAGE_LEN => return Some((0, index)),
+        index => index + FIRST_PAGE_LEN,
+    };
     let page = (position.ilog2() - FIRST_PAGE_LEN.ilog2()) as usize;
     Some((page, position - (FIRST_PAGE_LEN << page)))
 }
@@ -145,6 +148,10 @@ pub fn known(range: RangeInclusive<RawFd>) -> impl Iterator<Item = (RawFd, Kind)
     let end = RawFd::try_from((FIRST_PAGE_LEN << pages) - FIRST_PAGE_LEN).unwrap_or(RawFd::MAX);
     let fds = *range.start()..=end.min(*range.end());
     fds.map(|fd| (fd, kind(fd))).filter(|(_, kind)| *kind != Kind::Unknown)
+}
+
+pub fn socket_descriptors() -> impl Iterator<Item = RawFd> {
+    known(0..=RawFd::MAX).filter(|(_, kind)| *kind == Kind::Socket).map(|(fd, _)| fd)
 }
 
 fn distinct<T>(pick: impl Fn(Entry) -> Option<Arc<T>>) -> Vec<Arc<T>> {

@@ -4,14 +4,19 @@ use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_WAITALL};
 
-use crate::carrier::{Direction, Query};
+use crate::carrier::{Direction, Events, Query};
 use crate::guard::{AGAIN, Outcome, Stop};
 use crate::kernel;
 use crate::socket::Socket;
-use crate::wait::{Blocked, Deadline};
+use crate::wait::{Blocked, Deadline, check_interruptions, poll};
+
+/// The most that a stream shows of its unread bytes.
+const LONGEST_PEEK: usize = 256 << 10;
+const PEEK_NAP: Duration = Duration::from_millis(1);
 
 /// What a call keeps when it is restarted.
 #[derive(Default)]
@@ -29,9 +34,10 @@ impl Progress {
 
 /// Tells the carrier of a call that the kernel has made for it.
 pub fn passed(socket: &Socket, direction: Direction, count: usize) {
-    if let Some(carrier) = &*socket.carrier() {
+    let _ = socket.carried(|carrier| {
         carrier.passed(socket, direction, count);
-    }
+        Ok(())
+    });
 }
 
 /// One try, which never waits and is never left to the kernel.
@@ -71,9 +77,29 @@ pub fn send_now(socket: &Socket, fd: RawFd, from: &[IoSlice], flags: c_int) -> O
 pub fn recv(
     socket: &Arc<Socket>,
     fd: RawFd,
+    into: &mut [IoSliceMut],
+    flags: c_int,
+    progress: &mut Progress,
+) -> Outcome<usize> {
+    let mut first = None;
+    if flags & (MSG_ERRQUEUE | MSG_WAITALL) == 0 {
+        match socket.carried(|carrier| carrier.recv(socket, fd, into, flags)) {
+            Ok(len) => return Ok(len),
+            Err(stop) => first = Some(Err(stop)),
+        }
+    }
+    keep_receiving(socket, fd, into, flags, progress, first)
+}
+
+/// `first` is the outcome of a try that has been made.
+#[inline(never)]
+fn keep_receiving(
+    socket: &Arc<Socket>,
+    fd: RawFd,
     mut into: &mut [IoSliceMut],
     flags: c_int,
     progress: &mut Progress,
+    mut first: Option<Outcome<usize>>,
 ) -> Outcome<usize> {
     if flags & MSG_ERRQUEUE != 0 {
         return Err(Stop::Kernel);
@@ -83,10 +109,10 @@ pub fn recv(
         IoSliceMut::advance_slices(&mut into, progress.done);
     }
     loop {
-        let outcome = match progress.done {
+        let outcome = first.take().unwrap_or_else(|| match progress.done {
             0 => socket.carried(|carrier| carrier.recv(socket, fd, into, flags)),
             _ => recv_now(socket, fd, into, flags),
-        };
+        });
         match outcome {
             Ok(len @ 1..) if flags & (MSG_WAITALL | MSG_PEEK | MSG_OOB) == MSG_WAITALL => {
                 blocked.progressed();
@@ -95,6 +121,9 @@ pub fn recv(
                 if into.is_empty() || socket.carried(|c| c.query(socket, Query::AtMark)) == Ok(1) {
                     return Ok(progress.done);
                 }
+            }
+            Ok(len @ 1..) if flags & (MSG_WAITALL | MSG_OOB | MSG_DONTWAIT) == MSG_WAITALL => {
+                return Ok(peek_all(socket, fd, into, len, &mut progress.deadline));
             }
             Ok(len) => {
                 blocked.progressed();
@@ -110,23 +139,67 @@ pub fn recv(
     }
 }
 
+/// Goes on with a peek that has shown `len` bytes, until it has filled `into` or TCP's would end.
+/// The socket is readable throughout, so only the clock can bring another look.
+#[cold]
+fn peek_all(
+    socket: &Arc<Socket>,
+    fd: RawFd,
+    into: &mut [IoSliceMut],
+    mut len: usize,
+    deadline: &mut Option<Deadline>,
+) -> usize {
+    let wanted = into.iter().map(|slice| slice.len()).sum::<usize>().min(LONGEST_PEEK);
+    let deadline =
+        deadline.get_or_insert_with(|| Deadline::after(socket.timeout(fd, Direction::In)));
+    let mut goes_on = !socket.is_nonblocking(fd);
+    while goes_on && len < wanted {
+        let endings = poll::sleep_on(socket, fd, Events::RDHUP | Events::PRI, Some(PEEK_NAP));
+        goes_on = endings == Ok(Events::empty())
+            && check_interruptions(None).is_ok()
+            && !deadline.has_passed();
+        len = recv_now(socket, fd, into, MSG_PEEK).unwrap_or(len);
+    }
+    len
+}
+
 #[inline(always)]
 pub fn send(
+    socket: &Arc<Socket>,
+    fd: RawFd,
+    from: &mut [IoSlice],
+    flags: c_int,
+    progress: &mut Progress,
+) -> Outcome<usize> {
+    let mut first = None;
+    if let ([only], 0) = (&*from, progress.done) {
+        match socket.carried(|carrier| carrier.send(socket, fd, from, flags)) {
+            Ok(len) if len == only.len() => return Ok(len),
+            outcome => first = Some(outcome),
+        }
+    }
+    keep_sending(socket, fd, from, flags, progress, first)
+}
+
+/// `first` is the outcome of a try that has been made.
+#[inline(never)]
+fn keep_sending(
     socket: &Arc<Socket>,
     fd: RawFd,
     mut from: &mut [IoSlice],
     flags: c_int,
     progress: &mut Progress,
+    mut first: Option<Outcome<usize>>,
 ) -> Outcome<usize> {
     let mut blocked = Blocked::new(socket, fd, Direction::Out, progress.done > 0);
     if progress.done > 0 {
         IoSlice::advance_slices(&mut from, progress.done);
     }
     let stop = loop {
-        let outcome = match progress.done {
+        let outcome = first.take().unwrap_or_else(|| match progress.done {
             0 => socket.carried(|carrier| carrier.send(socket, fd, from, flags)),
             _ => send_now(socket, fd, from, flags),
-        };
+        });
         match outcome {
             Ok(len) => {
                 blocked.progressed();

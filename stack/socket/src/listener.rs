@@ -185,7 +185,7 @@ impl Acceptor {
 
     fn announce(&self, queue: &mut Queue) {
         self.arrived.notify_all();
-        queue.wakers.wake(Readiness::READ);
+        queue.wakers.wake(Readiness::READ, Readiness::READ);
         if let Some(mio) = &queue.mio {
             mio.wake_by_ref();
         }

@@ -54,11 +54,12 @@ impl Wakers {
         });
     }
 
-    pub fn wake(&mut self, ready: Readiness) {
+    /// Those that are woken no longer want `met`. While any want is left, the peer has to ring.
+    pub fn wake(&mut self, ready: Readiness, met: Readiness) {
         self.0.retain_mut(|(wanted, waker)| {
             if wanted.intersects(ready) {
                 waker.wake_by_ref();
-                *wanted -= ready;
+                *wanted -= met;
             }
             !wanted.is_empty()
         });

@@ -373,7 +373,16 @@ impl SdpStream {
     /// Takes in what has arrived, far enough to say whether `interest` is ready. No system call.
     #[inline]
     pub fn poll_ready(&self, interest: Readiness) -> Readiness {
+        if interest == Readiness::READ && self.has_backlog() {
+            return interest;
+        }
         self.connection.poll_ready(interest)
+    }
+
+    /// True if the latest call was a read that is known to have left bytes behind. It takes no lock.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.connection.has_backlog()
     }
 
     /// What is ready now. If none of `interest` is, `waker` is woken once when some of it is. It is

@@ -6,13 +6,17 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Wake;
 
 use rustix::{fs, net};
 use sdp_proto::Offer;
 use sdp_proto::wire::Mid;
 use sdp_tests::raw::RawPeer;
 use sdp_tests::*;
-use sockets_direct::{Path, SdpListener, State};
+use sockets_direct::{Path, Readiness, SdpListener, State};
 
 const VERSION_AT: usize = 6;
 
@@ -178,10 +182,7 @@ fn a_handler_that_asks_for_restarts_interrupts_nothing() {
 
 #[test]
 fn a_stream_that_is_called_writable_takes_a_whole_write() {
-    use sockets_direct::{Readiness, Transport};
-    use std::io::Write;
-
-    let builder = sockets_direct::Builder::new().transport(Transport::Shm);
+    let builder = shm();
     let listener = builder.bind("127.0.0.1:0").unwrap();
     let mut stream = builder.connect(listener.local_addr().unwrap()).unwrap();
     stream.set_nonblocking(true).unwrap();
@@ -191,4 +192,41 @@ fn a_stream_that_is_called_writable_takes_a_whole_write() {
         writes += 1;
     }
     assert!(writes >= 4);
+}
+
+#[test]
+fn a_waker_that_has_been_woken_costs_the_peer_no_more_rings() {
+    struct Woken(AtomicBool);
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, SeqCst);
+        }
+    }
+    let ((a, b), woken) = (pair_with(&shm()), Arc::new(Woken(AtomicBool::new(false))));
+    b.arm(Readiness::READ | Readiness::ERROR, &woken.clone().into());
+    (&a).write_all(&pattern(0, 1)).unwrap();
+    eventually(|| woken.0.load(SeqCst));
+    expect_pattern(&b, 0, 1, 1);
+    let before = a.stats().costs.doorbells;
+    for _ in 0..20 {
+        (&a).write_all(&pattern(0, 1)).unwrap();
+        b.answer_doorbell(false);
+        expect_pattern(&b, 0, 1, 1);
+    }
+    // One may have been asked for before the wake-up.
+    assert!(a.stats().costs.doorbells <= before + 1);
+}
+
+#[test]
+fn a_backlog_is_claimed_only_while_bytes_are_left() {
+    let (a, b) = pair_with(&shm());
+    [&a, &b].iter().for_each(|end| end.set_nonblocking(true).unwrap());
+    let (written, mut claims) = (fill(&a, 300), 0);
+    for start in (0..written).step_by(300) {
+        assert!(b.poll_ready(Readiness::READ).contains(Readiness::READ));
+        expect_pattern(&b, start, 300.min(written - start), 300);
+        claims += usize::from(b.has_backlog());
+    }
+    assert!(claims > written / 600 && !b.has_backlog(), "{claims} claims for {written} bytes");
+    assert!(!b.poll_ready(Readiness::READ).contains(Readiness::READ));
 }

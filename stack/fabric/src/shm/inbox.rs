@@ -48,6 +48,10 @@ pub struct Peeked {
 const PEEKED_LEN: usize = 16;
 const EVICTION_BATCH: usize = 8 << 10;
 
+/// After this many bytes without a wait, the reader is taken to be the slower end.
+const BEHIND_AFTER: u64 = 64 << 10;
+const READ_AHEAD: usize = 2048;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Inbox {
     /// The sending side.
@@ -64,6 +68,8 @@ pub struct Inbox {
     announced: u64,
     /// The offsets of small records that were taken in a row, and not yet evicted.
     run: (usize, usize),
+    /// Where the reader last found nothing to take.
+    caught_up: u64,
     /// The sender may be waiting for room that has been made.
     pub made_room: bool,
 }
@@ -82,6 +88,7 @@ impl Inbox {
             published: 0,
             announced: 0,
             run: (0, 0),
+            caught_up: 0,
             made_room: false,
         }
     }
@@ -137,7 +144,10 @@ impl Inbox {
         if self.lane_slot(mapping).is_some() {
             return Err(false);
         }
-        let mut mark = self.ring_mark(mapping).ok_or(true)?;
+        let Some(mut mark) = self.ring_mark(mapping) else {
+            self.caught_up = self.next.position;
+            return Err(true);
+        };
         if self.lane_slot(mapping).is_some() {
             return Err(false);
         }
@@ -180,12 +190,37 @@ impl Inbox {
         debug_assert!(self.kept == 0 && PEEKED_LEN + rest.len() == record.len);
         mapping.read(record.message + PEEKED_LEN, rest);
         if self.next.level > 0 && record.len < BULK_FROM {
-            self.evict_behind(mapping, record);
+            // The first helps this end, and the second helps the sender. Each costs the other end.
+            if self.is_the_slower_end() {
+                self.read_ahead(mapping, record);
+            } else {
+                self.evict_behind(mapping, record);
+            }
         }
         self.next.position += record.size as u64;
         self.number = self.number.wrapping_add(1);
         self.oldest.position = self.next.position;
         self.report_progress(mapping);
+    }
+
+    #[inline(always)]
+    fn is_the_slower_end(&self) -> bool {
+        self.next.position - self.caught_up >= BEHIND_AFTER
+    }
+
+    /// The mark of a waiting record. Close behind the sender there is no look, which would cost both.
+    #[inline(always)]
+    pub fn backlog(&self, mapping: &Mapping) -> Option<Mark> {
+        if self.is_the_slower_end() { self.ring_mark(mapping) } else { None }
+    }
+
+    #[inline(always)]
+    fn read_ahead(&self, mapping: &Mapping, record: Record) {
+        let mut ahead = READ_AHEAD;
+        while ahead < READ_AHEAD + record.size {
+            mapping.prefetch(self.next.offset(ahead));
+            ahead += LINE;
+        }
     }
 
     /// Evicts in batches, because the next atomic operation waits for it.
@@ -198,13 +233,14 @@ impl Inbox {
         self.run.1 = offset + record.size;
         if self.run.1 - self.run.0 >= EVICTION_BATCH {
             mapping.evict(self.run.0..self.run.1);
-            self.end_run();
+            self.run.0 = self.run.1;
         }
     }
 
     /// This end has sent something. In a conversation, eviction would only delay the reply.
     #[inline(always)]
     pub fn end_run(&mut self) {
+        self.caught_up = self.next.position;
         self.run.0 = self.run.1;
     }
 
@@ -357,7 +393,12 @@ impl Inbox {
     /// Lets the sender see that a large ring is empty, so that it can free it.
     #[inline(always)]
     pub fn publish_if_empty(&mut self, mapping: &Mapping) {
-        if self.kept == 0 && self.oldest.level > 0 && self.published != self.oldest.position {
+        if self.kept == 0
+            && self.oldest.level > 0
+            && self.published != self.oldest.position
+            // A sender that waits for room is reading that line, so each store would be a miss.
+            && self.backlog(mapping).is_none()
+        {
             self.publish(mapping);
         }
     }

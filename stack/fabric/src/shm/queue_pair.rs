@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, UCred};
@@ -110,6 +111,17 @@ impl ShmQueuePair {
     #[inline(always)]
     pub fn take_peeked(&mut self, next: Peeked, rest: &mut [u8]) {
         self.inbox.take_peeked(&self.mapping, next, rest);
+    }
+
+    /// The first two bytes and the length of the next record, if this end is well behind its peer.
+    #[inline(always)]
+    pub fn backlog(&self) -> Option<([u8; 2], usize)> {
+        let mark = self.inbox.backlog(&self.mapping).filter(|mark| !mark.is_jump())?;
+        let ((offset, _), _) = self.inbox.awaited();
+        // The start is not checked yet, so it is kept inside the mark's line.
+        let word = self.mapping.word(offset + mark.start() % LINE).load(Relaxed);
+        let [first, second, ..] = word.to_ne_bytes();
+        Some(([first, second], mark.len()))
     }
 
     /// For [`Waiter::prefetch`]: where the next record will be, if it is as long as `len`.

@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_long, c_uint};
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 
-use super::{after, fail};
+use super::{after, fail, leave};
+use crate::carrier::Exit;
 use crate::log::{self, Level};
 use crate::table::{self, Entry, Kind};
 use crate::{guard, private, process, real, upgrade};
@@ -43,7 +44,12 @@ pub unsafe fn place_if_ours(fd: c_int) -> c_int {
 
 fn duplicated(old: c_int, new: c_int) -> c_int {
     if new >= 0 && new != old && (table::is_tracked(old) || table::is_tracked(new)) {
-        upgrade::duplicated(old, new);
+        if table::kind(old) == Kind::Socket && process::is_borrowed() {
+            // The table misses the copies of a `vfork` child.
+            leave(old, Exit::Program);
+        } else if new <= libc::STDERR_FILENO {
+            upgrade::pin(old, Exit::Stdio.reason());
+        }
         track(new, || table::get(old));
     }
     new

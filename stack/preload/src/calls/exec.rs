@@ -3,8 +3,12 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use libc::{FILE, pid_t};
+use rustix::io::{FdFlags, fcntl_getfd};
 
-use crate::{real, upgrade};
+use super::leave;
+use crate::carrier::Exit;
+use crate::kernel::borrow;
+use crate::{real, table, upgrade};
 
 type Text = *const c_char;
 type Texts = *const *const c_char;
@@ -13,7 +17,7 @@ macro_rules! replacing {
     ($(fn $name:ident($($argument:ident: $type:ty),*);)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($argument: $type),*) -> c_int {
-            upgrade::before_spawn();
+            before_spawn();
             upgrade::depart();
             let status = real::$name($($argument),*);
             upgrade::stay();
@@ -43,13 +47,13 @@ macro_rules! preceded {
 
 preceded! {
     fn posix_spawn(pid: *mut pid_t, path: Text, actions: *const c_void, attributes: *const c_void,
-        arguments: Texts, environment: Texts) -> c_int = upgrade::before_spawn();
+        arguments: Texts, environment: Texts) -> c_int = before_spawn();
     fn posix_spawnp(pid: *mut pid_t, file: Text, actions: *const c_void, attributes: *const c_void,
-        arguments: Texts, environment: Texts) -> c_int = upgrade::before_spawn();
+        arguments: Texts, environment: Texts) -> c_int = before_spawn();
     fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: c_int, new: c_int) -> c_int =
-        upgrade::pin(fd, "another program has inherited it");
-    fn system(command: Text) -> c_int = upgrade::before_spawn();
-    fn popen(command: Text, mode: Text) -> *mut FILE = upgrade::before_spawn();
+        leave(fd, Exit::Program);
+    fn system(command: Text) -> c_int = before_spawn();
+    fn popen(command: Text, mode: Text) -> *mut FILE = before_spawn();
     fn daemon(keeps_directory: c_int, keeps_stdio: c_int) -> c_int = upgrade::before_unseen_fork();
     fn _Fork() -> pid_t = upgrade::before_unseen_fork();
     fn _exit(status: c_int) -> () = upgrade::depart();
@@ -60,13 +64,24 @@ preceded! {
         before_printing(fd);
 }
 
+/// The call goes ahead even with a native socket, since most are inherited by accident. For the
+/// same reason only the first is logged.
+fn before_spawn() {
+    let is_inherited =
+        |fd: &_| fcntl_getfd(borrow(*fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
+    let mut inherited = table::socket_descriptors().filter(is_inherited);
+    if !inherited.all(|fd| leave(fd, Exit::Program)) {
+        inherited.for_each(|fd| upgrade::pin(fd, Exit::Program.reason()));
+    }
+}
+
 fn before_printing(fd: c_int) {
-    upgrade::pin(fd, upgrade::STDIO);
+    leave(fd, Exit::Stdio);
 }
 
 /// The list form of `exec` cannot be followed back if it fails, so nothing may have a bypass.
 fn before_listed_exec(_: c_int) {
-    upgrade::before_spawn();
+    before_spawn();
     upgrade::hand_over();
 }
 

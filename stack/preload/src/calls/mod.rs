@@ -19,13 +19,13 @@ mod splice;
 mod stdio;
 mod threads;
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use libc::iovec;
 use smallvec::SmallVec;
 
-use crate::carrier::Direction;
+use crate::carrier::{Direction, Exit};
 use crate::guard::{self, Outcome, Stop};
 use crate::socket::Socket;
 use crate::table::{self, Kind};
@@ -46,7 +46,10 @@ fn fail<T: From<i8>>(code: c_int) -> T {
 #[inline(always)]
 fn attempt<T: From<i8>>(mut ours: impl FnMut() -> Outcome<T>) -> Option<T> {
     loop {
-        match guard::enter(&mut ours) {
+        match guard::enter(
+            #[inline(always)]
+            || ours(),
+        ) {
             Ok(result) => return Some(result),
             Err(Stop::Errno(code)) => return Some(fail(code)),
             Err(Stop::Kernel) => return None,
@@ -92,13 +95,20 @@ fn transfer(
     }
     cancel::point();
     let (mut progress, mut is_carried) = (Progress::default(), false);
-    let carried = on_socket(fd, |socket| match ours(socket, &mut progress) {
-        Err(Stop::Kernel) => {
-            is_carried = socket.carrier().is_some();
-            Err(Stop::Kernel)
-        }
-        outcome => outcome.map(|count| count as isize),
-    });
+    let carried = attempt(
+        #[inline(always)]
+        || {
+            table::with_socket(
+                fd,
+                #[inline(always)]
+                |socket| {
+                    let outcome = ours(socket, &mut progress).map(|count| count as isize);
+                    is_carried = outcome == Err(Stop::Kernel) && socket.carried(|_| Ok(())).is_ok();
+                    outcome
+                },
+            )
+        },
+    );
     carried.unwrap_or_else(|| {
         let count = real();
         if is_carried {
@@ -107,6 +117,12 @@ fn transfer(
         }
         count
     })
+}
+
+/// Whether a slice that is not empty can be made of these.
+#[inline(always)]
+fn is_slice(start: *const c_void, len: usize) -> bool {
+    !start.is_null() && len.cast_signed() > 0
 }
 
 /// The caller's vectors that are not empty, each made into a slice by `make`.
@@ -124,12 +140,22 @@ unsafe fn slices<T>(
     }
     let mut slices = SmallVec::new();
     for vector in (0..count).map(|index| *vectors.add(index)).filter(|vector| vector.iov_len > 0) {
-        if vector.iov_base.is_null() || vector.iov_len > isize::MAX as usize {
+        if !is_slice(vector.iov_base, vector.iov_len) {
             return Err(Stop::Errno(libc::EFAULT));
         }
         slices.push(make(vector.iov_base.cast(), vector.iov_len));
     }
     Ok(slices)
+}
+
+/// Readies `fd` to go where the library cannot see its calls. If it would not work there, this
+/// logs why, sets errno and gives false.
+fn leave(fd: c_int, exit: Exit) -> bool {
+    let left = on_socket(fd, |socket| {
+        socket.notes(|notes| notes.needs_kernel = Some(exit.reason()));
+        socket.carried(|carrier| carrier.leave(socket, fd, exit)).map(|()| 0)
+    });
+    left != Some(-1)
 }
 
 fn is_carried(fd: c_int) -> bool {

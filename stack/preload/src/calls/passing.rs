@@ -5,7 +5,7 @@ use std::iter;
 
 use libc::{CMSG_DATA, CMSG_FIRSTHDR, CMSG_LEN, CMSG_NXTHDR, msghdr};
 
-use super::on_socket;
+use super::leave;
 use crate::carrier::Exit;
 use crate::table;
 
@@ -28,14 +28,7 @@ pub unsafe fn descriptors(message: &msghdr) -> impl Iterator<Item = c_int> {
 
 /// `sendmsg` on a descriptor of the kernel's.
 pub unsafe fn send(message: &msghdr, real: impl FnOnce() -> isize) -> isize {
-    let is_refused = |fd| {
-        let left = on_socket(fd, |socket| {
-            socket.notes(|notes| notes.needs_kernel = Some("it was passed to another process"));
-            socket.carried(|carrier| carrier.leave(socket, fd, Exit::Passing)).map(|()| 0)
-        });
-        left == Some(-1)
-    };
-    if descriptors(message).any(is_refused) { -1 } else { real() }
+    if descriptors(message).all(|fd| leave(fd, Exit::Passing)) { real() } else { -1 }
 }
 
 /// `recvmsg` on a descriptor of the kernel's.

@@ -49,13 +49,7 @@ unsafe fn poll_with(
     }
     cancel::point();
     let (mut deadline, mut has_begun) = (Deadline::after(timeout), false);
-    attempt(|| {
-        has_begun |= waiting::needs_library(fds);
-        if !has_begun {
-            return Err(Stop::Kernel);
-        }
-        Ok(waiting::poll(fds, &mut deadline, mask.as_ref())? as c_int)
-    })
+    attempt(|| Ok(waiting::poll(fds, &mut deadline, mask.as_ref(), &mut has_begun)? as c_int))
 }
 
 #[unsafe(no_mangle)]
@@ -104,6 +98,12 @@ unsafe extern "C-unwind" fn __ppoll_chk(
     }
 }
 
+#[inline(always)]
+fn is_ready_in(set: usize, entry: &pollfd) -> bool {
+    let (asks, counts) = SETS[set];
+    (entry.events & asks != 0) & (entry.revents & counts != 0)
+}
+
 /// The three sets of a `select`. Each may be null, and may be longer than an `fd_set`.
 #[derive(Clone, Copy)]
 struct Sets {
@@ -120,64 +120,68 @@ impl Sets {
         0..self.count.div_ceil(WORD_BITS)
     }
 
-    unsafe fn entries(self) -> impl Iterator<Item = pollfd> {
-        self.words().flat_map(move |index| {
+    /// Gives each member of the sets to `test`, until that holds for one.
+    #[inline(always)]
+    unsafe fn any_entry(self, mut test: impl FnMut(pollfd) -> bool) -> bool {
+        for index in self.words() {
             let words = self.sets.map(|set| if set.is_null() { 0 } else { *set.add(index) });
             let mut left = words[0] | words[1] | words[2];
-            std::iter::from_fn(move || {
-                let bit = left.trailing_zeros() as usize;
-                let fd =
-                    Some(index * WORD_BITS + bit).filter(|fd| left != 0 && *fd < self.count)?;
+            while let bit @ ..WORD_BITS = left.trailing_zeros() as usize
+                && let fd = index * WORD_BITS + bit
+                && fd < self.count
+            {
                 left &= left - 1;
-                let asked = words.iter().zip(SETS).filter(|(word, _)| *word >> bit & 1 == 1);
-                Some(pollfd {
-                    fd: fd as c_int,
-                    events: asked.map(|(_, (asks, _))| asks).sum(),
-                    revents: 0,
-                })
-            })
-        })
-    }
-
-    /// The sets in which `entry` is ready.
-    fn ready(self, entry: pollfd) -> impl Iterator<Item = *mut c_ulong> {
-        let is_ready = move |(asks, counts): (i16, i16)| {
-            entry.events & asks != 0 && entry.revents & counts != 0
-        };
-        self.sets.into_iter().zip(SETS).filter(move |(_, set)| is_ready(*set)).map(|(set, _)| set)
-    }
-
-    unsafe fn store(self, fds: &[pollfd]) -> c_int {
-        for set in self.sets.into_iter().filter(|set| !set.is_null()) {
-            set.write_bytes(0, self.words().len());
+                let asked = |set: usize| (words[set] >> bit & 1) as i16 * SETS[set].0;
+                let events = asked(0) | asked(1) | asked(2);
+                if test(pollfd { fd: fd as c_int, events, revents: 0 }) {
+                    return true;
+                }
+            }
         }
+        false
+    }
+
+    /// `fds` is in ascending order.
+    #[inline(always)]
+    unsafe fn store(self, mut fds: &[pollfd]) -> c_int {
         let mut count = 0;
-        for entry in fds {
-            for set in self.ready(*entry) {
-                *set.add(entry.fd as usize / WORD_BITS) |= 1 << (entry.fd as usize % WORD_BITS);
-                count += 1;
+        for index in self.words() {
+            let mut words: [c_ulong; 3] = [0; 3];
+            while let [entry, rest @ ..] = fds
+                && entry.fd as usize / WORD_BITS == index
+            {
+                for (set, word) in words.iter_mut().enumerate() {
+                    let is_ready = is_ready_in(set, entry);
+                    *word |= c_ulong::from(is_ready) << (entry.fd as usize % WORD_BITS);
+                    count += c_int::from(is_ready);
+                }
+                fds = rest;
+            }
+            // A program may give one set twice. As in the kernel, the later use prevails.
+            for set in (0..SETS.len()).filter(|set| !self.sets[*set].is_null()) {
+                *self.sets[set].add(index) = words[set];
             }
         }
         count
     }
 
     unsafe fn select(self, deadline: &mut Deadline, mask: *const sigset_t) -> Option<c_int> {
-        if !self.entries().any(|entry| table::is_tracked(entry.fd)) {
+        if !self.any_entry(|entry| table::is_tracked(entry.fd)) {
             return None;
         }
         cancel::point();
         let mut has_begun = false;
         attempt(|| {
-            let mut fds: PollFds = self.entries().collect();
-            has_begun |= waiting::needs_library(&fds);
-            if !has_begun {
-                return Err(Stop::Kernel);
-            }
-            while waiting::poll(&mut fds, deadline, mask.as_ref())? > 0 {
+            let mut fds = PollFds::new();
+            self.any_entry(|entry| {
+                fds.push(entry);
+                false
+            });
+            while waiting::poll(&mut fds, deadline, mask.as_ref(), &mut has_begun)? > 0 {
                 if fds.iter().any(|entry| entry.revents & POLLNVAL != 0) {
                     return Err(Stop::Errno(libc::EBADF));
                 }
-                if fds.iter().any(|entry| self.ready(*entry).next().is_some()) {
+                if fds.iter().any(|entry| (0..SETS.len()).any(|set| is_ready_in(set, entry))) {
                     break;
                 }
                 // A hang-up, which `poll` reports unasked, and which would end every wait.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
-use super::{__chk_fail, is_carried, passing, slices, transfer};
+use super::{__chk_fail, is_carried, is_slice, passing, slices, transfer};
 use crate::carrier::Direction::In;
 use crate::guard::Outcome;
 use crate::real;
@@ -18,7 +18,7 @@ use crate::wait::Deadline;
 /// The most that one call with MSG_TRUNC discards.
 const LONGEST_DISCARD: usize = 1 << 20;
 
-#[inline(always)]
+#[inline(never)]
 unsafe fn scatter(
     socket: &Arc<Socket>,
     fd: c_int,
@@ -55,12 +55,34 @@ unsafe fn into_buffer(
     flags: c_int,
     real: impl FnOnce() -> isize,
 ) -> isize {
-    let vector = iovec { iov_base: buffer, iov_len: len };
     transfer(
         (fd, In, flags),
-        |socket, progress| scatter(socket, fd, (&vector, 1), flags, progress),
+        #[inline(always)]
+        |socket, progress| fill(socket, fd, (buffer, len), flags, progress),
         real,
     )
+}
+
+/// As [`scatter`], without the cost of a list.
+#[inline(always)]
+unsafe fn fill(
+    socket: &Arc<Socket>,
+    fd: c_int,
+    (buffer, len): (*mut c_void, usize),
+    flags: c_int,
+    progress: &mut Progress,
+) -> Outcome<usize> {
+    if flags & libc::MSG_TRUNC != 0 || !is_slice(buffer, len) {
+        return scatter(
+            socket,
+            fd,
+            (&iovec { iov_base: buffer, iov_len: len }, 1),
+            flags,
+            progress,
+        );
+    }
+    let into = IoSliceMut::new(slice::from_raw_parts_mut(buffer.cast(), len));
+    stream::recv(socket, fd, &mut [into], flags, progress)
 }
 
 #[unsafe(no_mangle)]
@@ -87,9 +109,8 @@ unsafe extern "C-unwind" fn recvfrom(
     from: *mut sockaddr,
     from_len: *mut socklen_t,
 ) -> isize {
-    let vector = iovec { iov_base: buffer, iov_len: len };
     let ours = |socket: &_, progress: &mut _| {
-        let count = scatter(socket, fd, (&vector, 1), flags, progress)?;
+        let count = fill(socket, fd, (buffer, len), flags, progress)?;
         // A stream names no sender.
         if !from.is_null() && !from_len.is_null() {
             *from_len = 0;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
-use super::{connections, fail, is_carried, passing, slices, transfer};
+use super::{connections, fail, is_carried, is_slice, passing, slices, transfer};
 use crate::carrier::Direction::Out;
 use crate::guard::Outcome;
 use crate::real;
@@ -15,7 +15,7 @@ use crate::socket::Socket;
 use crate::table::{self, Kind};
 use crate::transfer::{self as stream, Progress};
 
-#[inline(always)]
+#[inline(never)]
 unsafe fn gather(
     socket: &Arc<Socket>,
     fd: c_int,
@@ -35,10 +35,17 @@ unsafe fn from_buffer(
     flags: c_int,
     real: impl FnOnce() -> isize,
 ) -> isize {
-    let vector = iovec { iov_base: buffer.cast_mut(), iov_len: len };
     transfer(
         (fd, Out, 0),
-        |socket, progress| gather(socket, fd, (&vector, 1), flags, progress),
+        #[inline(always)]
+        |socket, progress| {
+            if !is_slice(buffer, len) {
+                let vector = iovec { iov_base: buffer.cast_mut(), iov_len: len };
+                return gather(socket, fd, (&vector, 1), flags, progress);
+            }
+            let from = IoSlice::new(slice::from_raw_parts(buffer.cast(), len));
+            stream::send(socket, fd, &mut [from], flags, progress)
+        },
         real,
     )
 }

@@ -126,8 +126,8 @@ fn on_pipe(
                 if flags & libc::SPLICE_F_NONBLOCK == 0 && !kernel::is_nonblocking(fd) => {}
             outcome => return Ok(outcome?),
         }
-        match poll::poll(&mut [pollfd { fd, events, revents: 0 }], &mut Deadline::after(None), None)
-        {
+        let mut entry = [pollfd { fd, events, revents: 0 }];
+        match poll::poll(&mut entry, &mut Deadline::after(None), None, &mut true) {
             Err(Stop::Errno(libc::EINTR)) if signals::caught(None) == Caught::Restarting => {
                 return Err(Stop::Restart);
             }

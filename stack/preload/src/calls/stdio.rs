@@ -5,17 +5,13 @@ use std::ptr;
 
 use libc::FILE;
 
-use super::{descriptors, on_socket};
+use super::{descriptors, leave};
 use crate::carrier::Exit;
 use crate::real;
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
-    let left = on_socket(fd, |socket| {
-        socket.notes(|notes| notes.needs_kernel = Some(crate::upgrade::STDIO));
-        socket.carried(|carrier| carrier.leave(socket, fd, Exit::Stdio)).map(|()| 0)
-    });
-    if left == Some(-1) { ptr::null_mut() } else { real::fdopen(fd, mode) }
+    if leave(fd, Exit::Stdio) { real::fdopen(fd, mode) } else { ptr::null_mut() }
 }
 
 #[unsafe(no_mangle)]

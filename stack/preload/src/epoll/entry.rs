@@ -144,14 +144,15 @@ impl Entry {
         if is_edge {
             now.exhaustions = self.socket.exhaustions();
         }
-        if let Some(carrier) = &*self.socket.carrier() {
+        let _ = self.socket.carried(|carrier| {
             now.events = carrier.poll(&self.socket, interest) & interest;
             if is_edge && now.events.intersects(Events::IN) {
                 now.arrivals = carrier.arrivals(None);
                 now.events = carrier.poll(&self.socket, interest) & interest;
             }
             spins = carrier.rewards_spinning();
-        }
+            Ok(())
+        });
         let old = &mut self.reported;
         old.events &= now.events;
         let is_news = !from_kernel.is_empty()

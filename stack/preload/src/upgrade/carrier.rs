@@ -14,7 +14,7 @@ use super::connection::State;
 use super::ledger::Ledger;
 use super::{Connection, tcp};
 use crate::carrier::{Carrier, Direction, Events, Exit, Query};
-use crate::guard::{Outcome, Stop};
+use crate::guard::{AGAIN, Outcome, Stop, lock};
 use crate::kernel::borrow;
 use crate::socket::Socket;
 
@@ -28,7 +28,16 @@ impl Drop for Upgrade {
 }
 
 impl Upgrade {
-    #[inline]
+    /// For the common cases, in which the move stays as it is. With `None`, `work` has done nothing.
+    #[inline(always)]
+    fn steadily<T>(&self, work: impl FnOnce(&mut Bypass) -> Option<T>) -> Option<T> {
+        if !self.0.has_bypass() {
+            return None;
+        }
+        work(lock(self.0.mutex()).bypass.as_mut()?)
+    }
+
+    #[inline(never)]
     fn bypassed<T>(&self, work: impl FnOnce(&mut Bypass, &Ledger) -> T) -> Option<T> {
         if !self.0.has_bypass() {
             return None;
@@ -36,13 +45,12 @@ impl Upgrade {
         self.0.with(|state| Some(work(state.bypass.as_mut()?, &state.ledger)))
     }
 
-    #[inline]
+    #[inline(never)]
     fn transfer(
         &self,
         direction: Direction,
         work: impl FnOnce(&mut State) -> Option<Outcome<usize>>,
     ) -> Outcome<usize> {
-        self.0.claim();
         self.0.with(|state| {
             let outcome = work(state).unwrap_or(Err(Stop::Kernel));
             state.in_kernel[direction as usize] += u32::from(outcome == Err(Stop::Kernel));
@@ -52,6 +60,10 @@ impl Upgrade {
 }
 
 impl Carrier for Upgrade {
+    fn is_for_good(&self) -> bool {
+        true
+    }
+
     fn excuse(&self) -> Option<String> {
         self.0.excuse()
     }
@@ -63,7 +75,18 @@ impl Carrier for Upgrade {
         into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Outcome<usize> {
+        self.0.claim();
+        if let ([only], 0) = (&mut *into, flags & (libc::MSG_OOB | libc::MSG_PEEK))
+            && let Some(len) = self.steadily(|bypass| {
+                let len = bypass.read_steadily(only)?;
+                socket.set_backlog(bypass.data.stream.has_backlog());
+                Some(len)
+            })
+        {
+            return if len > 0 { Ok(len) } else { Err(AGAIN) };
+        }
         self.transfer(Direction::In, |state| {
+            socket.set_backlog(false);
             state.invite();
             let bypass = state.bypass.as_mut().filter(|_| flags & libc::MSG_OOB == 0)?;
             Some(bypass.recv(socket, &state.ledger, into, flags))
@@ -73,6 +96,12 @@ impl Carrier for Upgrade {
     fn send(&self, socket: &Socket, _: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
         if flags & libc::MSG_OOB != 0 {
             self.0.pin("it carries urgent data");
+        }
+        self.0.claim();
+        if let [only] = from
+            && let Some(len) = self.steadily(|bypass| bypass.write_steadily(only))
+        {
+            return if len > 0 { Ok(len) } else { Err(AGAIN) };
         }
         self.transfer(Direction::Out, |state| {
             let bypass = state.bypass.as_mut()?;
@@ -96,7 +125,9 @@ impl Carrier for Upgrade {
     }
 
     fn poll(&self, _: &Socket, interest: Events) -> Events {
-        self.bypassed(|bypass, ledger| bypass.poll(ledger, interest)).unwrap_or_default()
+        self.steadily(|bypass| bypass.poll_steadily(interest))
+            .or_else(|| self.bypassed(|bypass, ledger| bypass.poll(ledger, interest)))
+            .unwrap_or_default()
     }
 
     fn arm(&self, _: &Socket, interest: Events, waker: &Waker) -> Events {
@@ -163,11 +194,7 @@ impl Carrier for Upgrade {
     }
 
     fn leave(&self, _: &Socket, _: RawFd, exit: Exit) -> Outcome<()> {
-        self.0.pin(if exit == Exit::Stdio {
-            super::STDIO
-        } else {
-            "it was passed to another process"
-        });
+        self.0.pin(exit.reason());
         Ok(())
     }
 }

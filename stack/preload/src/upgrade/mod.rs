@@ -25,13 +25,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rustix::io::{FdFlags, fcntl_getfd};
 use smallvec::SmallVec;
 
 use carrier::Upgrade;
 pub use connection::Connection;
 
-use crate::kernel::borrow;
+use crate::carrier::Exit;
 use crate::report::Role;
 use crate::socket::Socket;
 use crate::table::{self, Kind};
@@ -44,7 +43,6 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(60);
 static IS_BLIND: AtomicBool = AtomicBool::new(false);
 
 pub const KERNEL_FEATURE: &str = "it uses something that only the kernel's TCP has";
-pub const STDIO: &str = "it is used through stdio";
 
 /// The kernel has connected the socket, or has begun to.
 pub fn connected(socket: &Arc<Socket>, fd: RawFd, peer: SocketAddr) {
@@ -60,7 +58,7 @@ fn start(socket: &Arc<Socket>, fd: RawFd, role: Role, server: Option<SocketAddr>
     let connection = Connection::new(socket, fd, role, server);
     socket.set_carrier(Some(Box::new(Upgrade(connection.clone()))));
     if socket.descriptors().iter().any(|fd| *fd <= libc::STDERR_FILENO) {
-        connection.pin(STDIO);
+        connection.pin(Exit::Stdio.reason());
     } else if let Some(reason) = socket.notes(|notes| notes.needs_kernel) {
         connection.pin(reason);
     }
@@ -85,23 +83,8 @@ pub fn pin(fd: RawFd, reason: &'static str) {
     });
 }
 
-/// The program has made `new` a copy of `fd`. The table misses the copies of a `vfork` child.
-pub fn duplicated(fd: RawFd, new: RawFd) {
-    if table::kind(fd) == Kind::Socket && (new <= libc::STDERR_FILENO || process::is_borrowed()) {
-        pin(fd, "it was given to stdio or to another program");
-    }
-}
-
 fn pin_each(reason: &'static str, is_concerned: impl Fn(RawFd) -> bool) {
-    let sockets = table::known(0..=RawFd::MAX).filter(|(_, kind)| *kind == Kind::Socket);
-    sockets.filter(|(fd, _)| is_concerned(*fd)).for_each(|(fd, _)| pin(fd, reason));
-}
-
-/// Call before another program starts with this process's descriptors.
-pub fn before_spawn() {
-    let is_inherited =
-        |fd| fcntl_getfd(borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
-    pin_each("another program has inherited it", is_inherited);
+    table::socket_descriptors().filter(|fd| is_concerned(*fd)).for_each(|fd| pin(fd, reason));
 }
 
 /// Call before a copy of this process is made that the library would not know of.

@@ -1,7 +1,7 @@
 //! The program's calls on a connection that has a bypass.
 
 use std::ffi::c_int;
-use std::io::{IoSlice, IoSliceMut, Write};
+use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::os::fd::AsRawFd;
 use std::task::Waker;
 
@@ -48,7 +48,60 @@ impl Bypass {
         Ok(())
     }
 
-    #[inline]
+    /// Zero if it would block. `None` for whatever may change the move, which the data stream will
+    /// say again.
+    #[inline(always)]
+    pub fn read_steadily(&mut self, into: &mut [u8]) -> Option<usize> {
+        if !self.is_steady() {
+            return None;
+        }
+        match (&self.data.stream).read(into) {
+            Ok(len @ 1..) => Some(self.note_read(len)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Some(0),
+            _ => None,
+        }
+    }
+
+    /// As [`read_steadily`](Self::read_steadily).
+    #[inline(always)]
+    pub fn write_steadily(&mut self, from: &[u8]) -> Option<usize> {
+        if self.state.writing() != Writing::Sdp {
+            return None;
+        }
+        crate::wait::note_send();
+        match (&self.data.stream).write(from) {
+            Ok(len) => {
+                self.state.wrote(len);
+                Some(len)
+            }
+            Err(error) => (error.kind() == ErrorKind::WouldBlock).then_some(0),
+        }
+    }
+
+    /// `None` unless only input is asked about, and nothing else is to be said.
+    #[inline(always)]
+    pub fn poll_steadily(&self, interest: Events) -> Option<Events> {
+        if interest.intersects(Events::OUT) || !self.is_steady() || self.state.peer_has_finished() {
+            return None;
+        }
+        match self.data.stream.poll_ready(Readiness::READ) {
+            Readiness::READ => Some(Events::IN),
+            ready => ready.is_empty().then(Events::empty),
+        }
+    }
+
+    #[inline(always)]
+    fn is_steady(&self) -> bool {
+        self.state.reading() == Reading::Sdp && !self.is_read_shut
+    }
+
+    #[inline(always)]
+    fn note_read(&mut self, len: usize) -> usize {
+        self.read += len as u64;
+        self.data.stream.set_tally(self.read);
+        len
+    }
+
     pub fn recv(
         &mut self,
         socket: &Socket,
@@ -85,11 +138,7 @@ impl Bypass {
         flags: c_int,
     ) -> Option<Outcome<usize>> {
         match self.data.recv(socket, self.tcp().as_raw_fd(), into, flags & MSG_PEEK) {
-            Ok(len @ 1..) if flags & MSG_PEEK == 0 => {
-                self.read += len as u64;
-                self.data.stream.set_tally(self.read);
-                Some(Ok(len))
-            }
+            Ok(len @ 1..) if flags & MSG_PEEK == 0 => Some(Ok(self.note_read(len))),
             outcome @ (Ok(1..) | Err(AGAIN)) => Some(outcome),
             _ => {
                 self.note_end(self.data.stream.peek(&mut [0]));

@@ -69,7 +69,7 @@ impl<'a> Blocked<'a> {
         match poll::sleep_on(socket, fd, direction.events(), deadline.left()) {
             // The next round decides what the signal means.
             Err(Stop::Errno(libc::EINTR)) => Ok(()),
-            outcome => outcome,
+            outcome => outcome.map(drop),
         }
     }
 }

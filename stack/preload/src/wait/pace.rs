@@ -14,8 +14,10 @@ const LOOKS: u32 = 8;
 /// The kernel is asked at every call until it has had nothing to say this many times in a row.
 const QUIET_AFTER: u32 = 32;
 
-/// After that, its descriptors wait at most this long behind busy SDP sockets.
-const QUIET_INTERVAL: Duration = Duration::from_micros(50);
+/// After that, its descriptors wait behind busy SDP sockets: this long for each empty answer, up to
+/// a limit at which asking takes about a hundredth of the time.
+const QUIET_STEP: Duration = Duration::from_micros(1);
+const MOST_QUIET_STEPS: u32 = 250;
 
 /// Waits in a row with nothing sent, after which a thread is taken to be receiving a stream.
 const STREAMING_AFTER: u32 = 4;
@@ -138,11 +140,12 @@ pub fn note_send() {
 #[inline]
 pub fn kernel_is_due() -> bool {
     let (empty_answers, asked) = KERNEL.get();
-    empty_answers < QUIET_AFTER || asked.is_none_or(|asked| asked.elapsed() >= QUIET_INTERVAL)
+    empty_answers < QUIET_AFTER
+        || asked.is_none_or(|asked| asked.elapsed() >= QUIET_STEP * empty_answers)
 }
 
 /// The kernel has been asked.
 pub fn note_kernel(had_news: bool) {
-    let empty_answers = if had_news { 0 } else { KERNEL.get().0.saturating_add(1) };
+    let empty_answers = if had_news { 0 } else { MOST_QUIET_STEPS.min(KERNEL.get().0 + 1) };
     KERNEL.set((empty_answers, (empty_answers >= QUIET_AFTER).then(Instant::now)));
 }

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::alarm::Alarm;
 use super::{Deadline, Spin, check_interruptions, kernel_is_due, note_kernel};
 use crate::carrier::Events;
-use crate::guard::Outcome;
+use crate::guard::{Outcome, Stop};
 use crate::signals;
 use crate::socket::{SharedCarrier, Socket};
 use crate::table::{self, Kind};
@@ -33,46 +33,48 @@ fn kernel_part(entry: &pollfd, kernel_events: Events) -> Option<pollfd> {
     interest(entry).intersects(kernel_events).then_some(pollfd { events, revents: 0, ..*entry })
 }
 
-/// Whether the kernel alone cannot answer. Epoll sets among `fds` are made ready to be polled.
-pub fn needs_library(fds: &[pollfd]) -> bool {
-    let mut any_carried = false;
-    for entry in fds {
-        match table::kind(entry.fd) {
-            Kind::Socket if !any_carried => {
-                any_carried = table::with_socket(entry.fd, |s| s.carried(|_| Ok(()))).is_ok();
-            }
-            Kind::Epoll => drop(table::with_epoll(entry.fd, |epoll| epoll.expose(entry.fd))),
-            _ => {}
-        }
-    }
-    any_carried
-}
-
 #[derive(Default)]
 struct Look {
     ready: usize,
     needs_kernel: bool,
     rewards_spinning: bool,
+    any_carried: bool,
 }
 
-/// Sets each `revents` to what user space knows.
-#[inline]
-fn look(fds: &mut [pollfd]) -> Look {
+/// Sets each `revents` to what user space knows. The first look makes epoll sets ready to be polled.
+#[inline(always)]
+fn look(fds: &mut [pollfd], is_first: bool) -> Look {
     let mut look = Look::default();
     for entry in fds {
         let (interest, fd) = (interest(entry), entry.fd);
-        entry.revents = 0;
-        let carried = table::with_socket(fd, |socket| {
-            socket.carried(|carrier| {
-                entry.revents = (carrier.poll(socket, interest) & interest).bits() as i16;
-                look.rewards_spinning |= carrier.rewards_spinning();
-                Ok(carrier.kernel_events().intersects(interest))
-            })
+        let known = table::with_socket(fd, |socket| {
+            if socket.has_backlog() && interest.is_only_input() {
+                Ok(Events::IN)
+            } else {
+                look.ask_carrier(socket, interest)
+            }
         });
-        look.needs_kernel |= carried.unwrap_or(fd >= 0);
+        entry.revents = known.map_or(0, |events| (events & interest).bits() as i16);
         look.ready += usize::from(entry.revents != 0);
+        look.any_carried |= known.is_ok();
+        look.needs_kernel |= known.is_err() && fd >= 0;
+        if known.is_err() && is_first && table::kind(fd) == Kind::Epoll {
+            let _ = table::with_epoll(fd, |epoll| epoll.expose(fd));
+        }
     }
     look
+}
+
+impl Look {
+    #[inline(never)]
+    fn ask_carrier(&mut self, socket: &Socket, interest: Events) -> Outcome<Events> {
+        socket.carried(|carrier| {
+            let events = carrier.poll(socket, interest);
+            self.rewards_spinning |= carrier.rewards_spinning();
+            self.needs_kernel |= carrier.kernel_events().intersects(interest);
+            Ok(events)
+        })
+    }
 }
 
 /// Adds what the kernel knows now to each `revents`.
@@ -88,14 +90,21 @@ fn ask_kernel(fds: &mut [pollfd], mask: Option<&sigset_t>) -> Outcome<()> {
     Ok(())
 }
 
+/// Gives [`Stop::Kernel`] if the kernel can answer alone, unless the call `has_begun` here.
 pub fn poll(
     fds: &mut [pollfd],
     deadline: &mut Deadline,
     mask: Option<&sigset_t>,
+    has_begun: &mut bool,
 ) -> Outcome<usize> {
-    let mut spin = Spin::default();
+    let (mut spin, mut is_first) = (Spin::default(), true);
     loop {
-        let Look { mut ready, needs_kernel, rewards_spinning } = look(fds);
+        let Look { mut ready, needs_kernel, rewards_spinning, any_carried } =
+            look(fds, std::mem::take(&mut is_first));
+        *has_begun |= any_carried;
+        if !*has_begun {
+            return Err(Stop::Kernel);
+        }
         if ready > 0
             || (rewards_spinning
                 && !deadline.is_immediate()
@@ -126,15 +135,17 @@ pub fn poll(
     }
 }
 
-/// Sleeps until `events` may be ready. It holds on to the socket, whatever becomes of `fd`.
+/// Sleeps until `events` may be ready, and gives those that are. It holds on to the socket, whatever
+/// becomes of `fd`.
 pub fn sleep_on(
     socket: &Arc<Socket>,
     fd: RawFd,
     events: Events,
     nap: Option<Duration>,
-) -> Outcome<()> {
-    let entry = pollfd { fd, events: events.bits() as i16, revents: 0 };
-    sleep(&mut [entry], |_| Some(socket.clone()), nap, None)
+) -> Outcome<Events> {
+    let mut entry = [pollfd { fd, events: events.bits() as i16, revents: 0 }];
+    sleep(&mut entry, |_| Some(socket.clone()), nap, None)?;
+    Ok(Events::from_bits_truncate(entry[0].revents as u32))
 }
 
 /// A socket that a sleeping thread has armed.

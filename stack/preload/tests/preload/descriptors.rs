@@ -1,5 +1,6 @@
 use std::net::TcpStream;
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::{fs, mem};
 
 use libc::*;
@@ -139,5 +140,23 @@ fn a_native_socket_refuses_to_go_where_it_cannot_be_followed() {
     if !in_child(body) {
         let log = passes(again().env("SDP_USE", "sdp"));
         assert!(log.contains("through stdio") && log.contains("another process"), "{log}");
+    }
+}
+
+#[test]
+fn a_program_that_inherits_a_native_socket_fails_with_a_logged_reason() {
+    let body = || {
+        let (near, far) = pair();
+        say(&near, b"kept");
+        let mut cat = std::process::Command::new("cat");
+        cat.stdin(OwnedFd::from(far.try_clone().unwrap()));
+        assert!(!cat.status().unwrap().success(), "by posix_spawn");
+        // With a hook, the standard library forks.
+        assert!(!unsafe { cat.pre_exec(|| Ok(())) }.status().unwrap().success(), "by exec");
+        hear(&far, b"kept");
+    };
+    if !in_child(body) {
+        let log = passes(again().env("SDP_USE", "sdp"));
+        assert_eq!(log.matches("another program inherits it").count(), 2, "{log}");
     }
 }

@@ -1,10 +1,10 @@
-use std::net::Shutdown;
+use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsRawFd;
 use std::{io, mem, ptr, thread};
 
 use libc::*;
 
-use crate::support::{fill, poll, recv, *};
+use crate::support::{fill, fork, poll, recv, wait, *};
 
 /// Which of the descriptors are readable, and what is left of the timeout.
 fn readable(fds: &[c_int], microseconds: i64) -> Result<(Vec<c_int>, i64), c_int> {
@@ -55,6 +55,32 @@ fn select_mixes_sockets_with_other_descriptors() {
         say(&pipe_in, b"x");
         eventually(|| readable(&fds, 0).unwrap().0.len() == 2);
     });
+}
+
+/// Whoever takes the last of many small writes, the socket is no longer readable.
+pub fn a_backlog_ends_with_its_last_byte(pair: impl Fn() -> (TcpStream, TcpStream)) {
+    let bytes = pattern(300 * 400);
+    let (first, last) = bytes.split_at(300 * 390);
+    let endings: [&dyn Fn(&TcpStream); 3] = [
+        &|far| last.chunks(300).for_each(|piece| hear(far, piece)),
+        &|far| hear(far.try_clone().unwrap(), last),
+        &|far| assert_eq!(wait(fork(|| hear(far, last))), 0),
+    ];
+    for take_the_last in endings {
+        let (near, far) = pair();
+        bytes.chunks(300).for_each(|piece| say(&near, piece));
+        for piece in first.chunks(300) {
+            assert_eq!(poll(&far, POLLIN, SOON), POLLIN);
+            hear(&far, piece);
+        }
+        take_the_last(&far);
+        assert_eq!(readable(&[far.as_raw_fd()], 0).unwrap().0, []);
+    }
+}
+
+#[test]
+fn a_native_backlog_ends_with_its_last_byte() {
+    like_tcp(|| a_backlog_ends_with_its_last_byte(pair));
 }
 
 #[test]

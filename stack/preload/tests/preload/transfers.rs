@@ -69,6 +69,28 @@ fn flags_and_vectors_shape_a_read() {
 }
 
 #[test]
+fn a_peek_with_waitall_waits_for_the_rest_the_end_or_its_timeout() {
+    like_tcp(|| {
+        let (near, far) = pair();
+        let peek = |len| {
+            let far = far.try_clone().unwrap();
+            blocked(move || recv(&far, len, MSG_PEEK | MSG_WAITALL))
+        };
+        say(&near, b"ab");
+        let peeking = peek(4);
+        say(&near, b"cde");
+        assert_eq!(peeking.join().unwrap().unwrap(), b"abcd");
+        far.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
+        assert_eq!(recv(&far, 9, MSG_PEEK | MSG_WAITALL).unwrap(), b"abcde");
+        far.set_read_timeout(None).unwrap();
+        let peeking = peek(9);
+        drop(near);
+        assert_eq!(peeking.join().unwrap().unwrap(), b"abcde");
+        hear(&far, b"abcde");
+    });
+}
+
+#[test]
 fn messages_go_singly_and_in_batches() {
     like_tcp(|| unsafe {
         let (near, far) = pair();

@@ -75,6 +75,11 @@ fn a_child_takes_its_turn_and_the_connection_moves_again() {
 }
 
 #[test]
+fn a_moved_backlog_ends_with_its_last_byte() {
+    like_tcp(|| crate::polling::a_backlog_ends_with_its_last_byte(moved_pair));
+}
+
+#[test]
 fn closing_with_bytes_unread_resets() {
     like_tcp(|| {
         let (near, far) = moved_pair();

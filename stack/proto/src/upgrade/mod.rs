@@ -411,11 +411,13 @@ impl Move {
     }
 
     /// Whether the peer's end of the move is gone.
+    #[inline]
     pub fn is_lost(&self) -> bool {
         self.lost
     }
 
     /// Whether the peer has said that its stream ends with the data stream.
+    #[inline]
     pub fn peer_has_finished(&self) -> bool {
         self.inbound.finished
     }
@@ -426,6 +428,7 @@ impl Move {
         self.inbound.switch.map_or(0, |offset| offset.saturating_sub(self.inbound.position))
     }
 
+    #[inline]
     fn has_nothing_to_return(&self) -> bool {
         self.inbound.taken || (self.inbound.exhausted && self.inbound.drained == 0)
     }

@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{hint, ptr};
 
 use super::{Connection, Inner, Stage};
-use crate::engine::Express;
+use crate::engine::{Engine, Express};
+use crate::spin::Spinner;
 
 /// Looks that a thread takes for its reply before it lets go of the lock: a microsecond or two.
 const LOOKS_FOR_REPLY: u32 = 64;
@@ -12,6 +13,12 @@ const LOOKS_FOR_REPLY: u32 = 64;
 fn this_thread() -> usize {
     thread_local!(static MARKER: u8 = const { 0 });
     MARKER.with(|marker| ptr::from_ref(marker).addr())
+}
+
+/// A thread that reads right after it wrote is the only one that wants the lock.
+#[inline(always)]
+fn has_just_written(reads_in_a_row: u32, latest_writer: usize) -> bool {
+    reads_in_a_row == 0 && latest_writer == this_thread()
 }
 
 impl Inner {
@@ -50,45 +57,23 @@ impl Connection {
         else {
             return 0;
         };
-        // A thread that reads right after it wrote is the only one that wants the lock.
-        let awaits_reply = inner.reads_in_a_row == 0
-            && inner.latest_writer == this_thread()
-            && !options.nonblocking
-            && spinner.would_spin(options.recv_poll);
-        let is_in_step = awaits_reply && spinner.wait_for_reply();
-        if is_in_step && let Some(shm) = engine.link().unwrapped_shm() {
-            shm.expect_to_send();
-        }
-        let mut looks = 0;
-        let len = loop {
-            let awaited = match engine.read_express(into, is_in_step || looks > 0) {
-                Express::Read(len) => break len,
-                Express::Empty(awaited) => awaited,
-                Express::Declined => return 0,
-            };
-            let Some(waiter) = self.waiter.get().filter(|_| awaits_reply) else { return 0 };
-            while {
-                looks += 1;
-                if looks > LOOKS_FOR_REPLY {
-                    spinner.reply_is_slow();
-                    return 0;
-                }
-                !waiter.has_news(&awaited)
-            } {
-                hint::spin_loop();
-            }
+        let may_wait = !options.nonblocking && spinner.would_spin(options.recv_poll);
+        let len = if may_wait && has_just_written(inner.reads_in_a_row, inner.latest_writer) {
+            self.take_reply(
+                engine,
+                spinner,
+                #[inline(always)]
+                |engine, is_due| engine.read_express(into, is_due),
+            )
+        } else {
+            engine.read_express(into, false).found()
         };
-        if awaits_reply {
-            spinner.reply_came(looks == 0);
-        }
-        if is_in_step || looks > 0 {
-            spinner.hit();
-            engine.stats_mut().poll_hits += 1;
-        }
+        let Some(len) = len else { return 0 };
         if options.nonblocking
             && let Some(shm) = engine.link().unwrapped_shm()
         {
             self.next_place.store(shm.next_place(len), Relaxed);
+            self.has_backlog.store(inner.share.is_none() && engine.has_backlog(), Relaxed);
         }
         engine.stats_mut().reads += 1;
         let has_news = engine.has_changed();
@@ -98,6 +83,63 @@ impl Connection {
             self.finish_rare_call(inner);
         }
         len
+    }
+
+    /// Spins briefly for the reply to what this thread has just written. True if it can be read.
+    #[inline]
+    pub fn await_reply(&self) -> bool {
+        let Ok(mut guard) = self.lock() else { return false };
+        let inner = &mut *guard;
+        let is_due =
+            inner.is_unwatched() && has_just_written(inner.reads_in_a_row, inner.latest_writer);
+        let Inner { stage: Stage::Open(engine), spinners: [spinner, _], .. } = inner else {
+            return false;
+        };
+        is_due && self.take_reply(engine, spinner, |engine, _| engine.poll_express()).is_some()
+    }
+
+    /// Repeats `look` for a moment, and tells it whether the reply should just have come.
+    #[inline(always)]
+    fn take_reply(
+        &self,
+        engine: &mut Engine,
+        spinner: &mut Spinner,
+        mut look: impl FnMut(&mut Engine, bool) -> Express,
+    ) -> Option<usize> {
+        let is_in_step = spinner.wait_for_reply();
+        if is_in_step && let Some(shm) = engine.link().unwrapped_shm() {
+            shm.expect_to_send();
+        }
+        let mut looks = 0;
+        let len = loop {
+            let awaited = match look(engine, is_in_step || looks > 0) {
+                Express::Found(len) => break len,
+                Express::Empty(awaited) => awaited,
+                Express::Declined => return None,
+            };
+            let waiter = self.waiter.get()?;
+            while {
+                looks += 1;
+                if looks > LOOKS_FOR_REPLY {
+                    spinner.reply_is_slow();
+                    return None;
+                }
+                !waiter.has_news(&awaited)
+            } {
+                hint::spin_loop();
+            }
+        };
+        spinner.reply_came(looks == 0);
+        if is_in_step || looks > 0 {
+            spinner.hit();
+            engine.stats_mut().poll_hits += 1;
+        }
+        Some(len)
+    }
+
+    #[inline(always)]
+    pub fn has_backlog(&self) -> bool {
+        self.has_backlog.load(Relaxed)
     }
 
     /// Lets a poller overlap the cache misses of many connections.

@@ -99,6 +99,7 @@ impl Connection {
             flushes_at_exit: settings.exit_flush != Some(false),
             is_shared: false.into(),
             version: AtomicU32::new(0),
+            has_backlog: AtomicBool::new(false),
             next_place: AtomicU32::new(0),
             made: AtomicBool::new(false),
             waiter: OnceLock::new(),

@@ -19,6 +19,7 @@ impl Connection {
         self.waiter.get()?;
         let mut guard = lock(&self.inner);
         let inner = &mut *guard;
+        self.has_backlog.store(false, Relaxed);
         if self.is_inheritable
             && !inner.care.released
             && inner.share.is_none()

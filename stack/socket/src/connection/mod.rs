@@ -13,6 +13,7 @@ mod watch;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Waker;
@@ -37,6 +38,8 @@ pub(crate) struct Connection {
     version: AtomicU32,
     /// Where the next message was last expected on `shm`. It is only a hint.
     next_place: AtomicU32,
+    /// The latest call was a read, and left payload behind. It saves a poller the lock.
+    has_backlog: AtomicBool,
     /// The handshake has succeeded.
     made: AtomicBool,
     /// Set on `shm` once the connection is made.
@@ -133,7 +136,9 @@ impl Connection {
     /// As [`lock`](Self::lock), where this process is known to be using the connection.
     #[inline(always)]
     fn enter(&self) -> Guard<'_> {
-        lock(&self.inner).into()
+        let inner = lock(&self.inner);
+        self.has_backlog.store(false, Relaxed);
+        inner.into()
     }
 
     /// Runs a call that never waits.

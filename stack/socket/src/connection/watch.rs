@@ -10,7 +10,7 @@ use std::task::Waker;
 use super::{Connection, Inner};
 use crate::Readiness;
 use crate::background::Watch;
-use crate::engine::Engine;
+use crate::engine::{Engine, Express};
 use crate::readiness::ARRIVAL;
 
 impl Inner {
@@ -25,7 +25,9 @@ impl Inner {
     pub(super) fn wake_wakers(&mut self) {
         let (mut news, arrivals) = (self.readiness(), self.arrivals());
         news.set(ARRIVAL, std::mem::replace(&mut self.arrivals_seen, arrivals) != arrivals);
-        self.wakers.wake(news);
+        // A `mio` registration goes on waiting for its other direction.
+        let met = if self.mio.is_some() { news } else { Readiness::all() | ARRIVAL };
+        self.wakers.wake(news, met);
     }
 }
 
@@ -33,11 +35,12 @@ impl Connection {
     #[inline]
     pub fn poll_ready(&self, interest: Readiness) -> Readiness {
         let Ok(mut inner) = self.lock() else { return Readiness::all() };
-        if interest == Readiness::READ
-            && inner.is_unwatched()
-            && let Some(is_readable) = inner.open().and_then(Engine::poll_express)
-        {
-            return if is_readable { interest } else { Readiness::empty() };
+        if interest == Readiness::READ && inner.is_unwatched() {
+            match inner.open().map(Engine::poll_express) {
+                Some(Express::Found(_)) => return interest,
+                Some(Express::Empty(_)) => return Readiness::empty(),
+                _ => {}
+            }
         }
         if let Some(engine) = inner.open() {
             engine.progress_towards(interest);

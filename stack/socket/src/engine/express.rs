@@ -12,12 +12,19 @@ use super::Engine;
 use super::write::TINY;
 use crate::Path;
 
-/// What [`Engine::read_express`] came to.
+/// What a look for payload came to.
 pub(crate) enum Express {
-    Read(usize),
+    Found(usize),
     /// Nothing has arrived, and nothing else needs doing.
     Empty(Awaited),
     Declined,
+}
+
+impl Express {
+    #[inline(always)]
+    pub fn found(self) -> Option<usize> {
+        if let Self::Found(len) = self { Some(len) } else { None }
+    }
 }
 
 impl Engine {
@@ -81,13 +88,25 @@ impl Engine {
 
     /// Whether a read would find something, if a look at the ring can tell.
     #[inline(always)]
-    pub(crate) fn poll_express(&mut self) -> Option<bool> {
+    pub(crate) fn poll_express(&mut self) -> Express {
         let reads_plainly = self.reads_plainly();
-        let shm = self.link.unwrapped_shm().filter(|_| reads_plainly)?;
+        let Some(shm) = self.link.unwrapped_shm().filter(|_| reads_plainly) else {
+            return Express::Declined;
+        };
         match shm.peek() {
-            Ok(next) => Header::parse_plain_data(&next.head, next.len).map(|_| true),
-            Err(is_drained) => is_drained.then_some(false),
+            Ok(next) => Header::parse_plain_data(&next.head, next.len)
+                .map_or(Express::Declined, |header| Express::Found(header.payload_len as usize)),
+            Err(true) => Express::Empty(shm.awaited(false)),
+            Err(false) => Express::Declined,
         }
+    }
+
+    /// After [`read_express`](Self::read_express), whether the next read will not wait, where that
+    /// is cheap to tell. A message that turns out to be bad gives that read an error.
+    #[inline(always)]
+    pub(crate) fn has_backlog(&mut self) -> bool {
+        let next = self.link.unwrapped_shm().and_then(|shm| shm.backlog());
+        next.is_some_and(|(start, len)| start == [Mid::DATA.0, 0] && len > BSDH_LEN)
     }
 
     /// With `just_one`, it does not look for a second message.
@@ -113,7 +132,7 @@ impl Engine {
             self.transmit_all();
         }
         self.link.flush();
-        Express::Read(filled)
+        Express::Found(filled)
     }
 
     /// Copies out plain Data messages that fit whole, while nothing is unread. Returns the bytes,

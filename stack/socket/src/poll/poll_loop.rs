@@ -221,7 +221,8 @@ impl<T> PollLoop<T> {
         timeout: Option<Duration>,
         mut handler: impl FnMut(Key, &Source, &mut T, Readiness) -> Next,
     ) -> io::Result<usize> {
-        let mut calls = self.pass(&mut handler)?;
+        let may_spin = timeout != Some(Duration::ZERO) && self.spinner.would_spin(self.recv_poll);
+        let mut calls = self.pass(may_spin && self.busy.len() == 1, &mut handler)?;
         if calls > 0 {
             return Ok(calls);
         }
@@ -232,7 +233,7 @@ impl<T> PollLoop<T> {
         let budget = if spins { self.spinner.budget(self.recv_poll) } else { Duration::ZERO };
         while self.now - start < budget {
             hint::spin_loop();
-            calls = self.pass(&mut handler)?;
+            calls = self.pass(false, &mut handler)?;
             if calls > 0 {
                 self.spinner.hit();
                 self.waits.hits += 1;
@@ -254,7 +255,7 @@ impl<T> PollLoop<T> {
             }
             calls = match self.sleep(nap, &mut handler) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(0),
-                calls => calls? + self.poll_busy(&mut handler),
+                calls => calls? + self.poll_busy(false, &mut handler),
             };
             if calls > 0 || left(self.now) == Some(Duration::ZERO) || self.take_interrupt() {
                 return Ok(calls);
@@ -272,13 +273,15 @@ impl<T> PollLoop<T> {
         self.now
     }
 
-    /// Looks at everything once, without waiting.
+    /// Looks at everything once. With `awaits_reply`, a stream that has just been written to gets a
+    /// microsecond or two to answer, as in a blocking read.
     #[inline]
     fn pass(
         &mut self,
+        awaits_reply: bool,
         handler: &mut impl FnMut(Key, &Source, &mut T, Readiness) -> Next,
     ) -> io::Result<usize> {
-        let mut calls = self.poll_busy(handler);
+        let mut calls = self.poll_busy(awaits_reply, handler);
         self.polls += self.busy.len() + 1;
         if self.polls >= POLLS_PER_CLOCK && self.read_clock() - self.kernel_asked >= KERNEL_INTERVAL
         {
@@ -290,6 +293,7 @@ impl<T> PollLoop<T> {
     #[inline]
     fn poll_busy(
         &mut self,
+        awaits_reply: bool,
         handler: &mut impl FnMut(Key, &Source, &mut T, Readiness) -> Next,
     ) -> usize {
         if self.remote.group.has_members() {
@@ -308,7 +312,13 @@ impl<T> PollLoop<T> {
             let stays = match self.entry(key) {
                 None => false,
                 Some(entry) => {
-                    let ready = entry.source.poll_ready(entry.interest);
+                    let has_reply = awaits_reply
+                        && entry.interest == Readiness::READ
+                        && entry.source.await_reply();
+                    let ready = match has_reply {
+                        true => Readiness::READ,
+                        false => entry.source.poll_ready(entry.interest),
+                    };
                     if ready.intersects(entry.interest) {
                         entry.busy_since = Some(now);
                         calls += 1;

@@ -45,6 +45,11 @@ impl Source {
         }
     }
 
+    #[inline]
+    pub(super) fn await_reply(&self) -> bool {
+        matches!(self, Self::Stream(stream) if stream.connection().await_reply())
+    }
+
     /// True if it can be left alone until `waker` is woken.
     pub(super) fn arm(&self, interest: Readiness, waker: &Waker) -> bool {
         let ready = match self {

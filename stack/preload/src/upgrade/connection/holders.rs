@@ -27,10 +27,15 @@ impl Connection {
     #[inline]
     pub fn claim(&self) {
         if self.is_unclaimed.load(SeqCst) {
-            lock(&self.state).ledger.add_user();
-            self.await_tcp(|driver| driver != process::id());
-            self.is_unclaimed.store(false, SeqCst);
+            self.become_user();
         }
+    }
+
+    #[cold]
+    fn become_user(&self) {
+        lock(&self.state).ledger.add_user();
+        self.await_tcp(|driver| driver != process::id());
+        self.is_unclaimed.store(false, SeqCst);
     }
 
     /// Keeps it on TCP for good. A `vfork` child may call this, so it touches no stream.
