@@ -20,6 +20,7 @@ import unittest
 from support import (
     KIB,
     MIB,
+    PATIENCE,
     PLAIN,
     PRELOADED,
     Background,
@@ -88,6 +89,57 @@ class Moving(unittest.TestCase):
         eventually(is_bypassed)
         far.sendall(b"wake")
         same(sleeper.result(), b"wake")
+
+    def test_a_stream_has_moved_by_its_first_mebibyte(self):
+        data = noise(9 * MIB)
+
+        def at_once(sock):
+            sock.sendall(data)
+
+        def in_pieces(sock):
+            for start in range(0, len(data), 4096):
+                sock.sendall(data[start : start + 4096])
+
+        def polling(sock):
+            sock.settimeout(PATIENCE)
+            sock.sendall(data)
+
+        def from_a_file(sock):
+            with tempfile.TemporaryFile() as file:
+                file.write(data)
+                file.seek(0)
+                sock.sendfile(file)
+
+        def edge_triggered(sock):
+            left = memoryview(data)
+            with select.epoll() as epoll:
+                epoll.register(sock, select.EPOLLOUT | select.EPOLLET)
+                while left and epoll.poll(PATIENCE):
+                    with contextlib.suppress(BlockingIOError):
+                        left = left[sock.send(left, socket.MSG_DONTWAIT) :]
+
+        def moves_in_time(write):
+            def read(sock):
+                pieces = iter(lambda: sock.recv(64 * KIB), b"")
+                return b"".join(pieces)
+
+            near, far = fresh_pair()
+            with near, far:
+                reading = Background(read, far)
+                write(near)
+                near.shutdown(socket.SHUT_WR)
+                same(reading.result(), data)
+                # One more for the end of the stream.
+                return tcp_counts(far)[1] <= MIB + 1 or not PRELOADED
+
+        for write in at_once, in_pieces, polling, from_a_file, edge_triggered:
+            # On a loaded host a writer may tire of waiting for its peer.
+            eventually(lambda write=write: moves_in_time(write))
+
+    def test_a_writer_goes_on_without_a_peer_that_does_not_read(self):
+        near, far = fresh_pair()
+        Background(near.sendall, noise(MIB + 100 * KIB)).result()
+        same(take(far, MIB + 100 * KIB), noise(MIB + 100 * KIB))
 
     def test_ipv6_and_mapped_addresses_move(self):
         move_both(*fresh_pair("::1", socket.AF_INET6))

@@ -99,6 +99,11 @@ pub trait Carrier: Any + Send + Sync {
         Err(Stop::Kernel)
     }
 
+    /// Whether it would keep a part of so long a write from the kernel.
+    fn splits(&self, _fd: RawFd, _len: usize) -> bool {
+        false
+    }
+
     /// Follows each `recv` or `send` that was left to the kernel, with the stream bytes it moved.
     fn passed(&self, _: &Socket, _: Direction, _count: usize) {}
 

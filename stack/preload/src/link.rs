@@ -115,21 +115,13 @@ impl Carrier for Link {
     }
 
     #[inline]
-    fn recv(
-        &self,
-        socket: &Socket,
-        _: RawFd,
-        into: &mut [IoSliceMut],
-        flags: c_int,
-    ) -> Outcome<usize> {
+    fn recv(&self, _: &Socket, _: RawFd, into: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
         let mut stream = &self.stream;
-        let outcome = match into {
+        Ok(match into {
             _ if flags & (libc::MSG_PEEK | libc::MSG_OOB) != 0 => self.recv_specially(into, flags),
             [only] => stream.read(only),
             _ => stream.read_vectored(into),
-        };
-        socket.set_backlog(stream.has_backlog());
-        Ok(outcome?)
+        }?)
     }
 
     #[inline]

@@ -6,8 +6,7 @@ use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use crate::table::{self, Kind};
-use crate::{config, kernel};
+use crate::{config, kernel, process};
 
 #[derive(Clone, Copy)]
 pub enum Level {
@@ -48,6 +47,8 @@ pub fn write(level: Level, message: impl Display) {
     }
     match &config::get().log.destination {
         Destination::Stderr => to_stderr(message),
+        // The C library would note a descriptor of the child's in the parent's memory.
+        Destination::Syslog if process::is_borrowed() => {}
         Destination::Syslog => {
             let priority = match level {
                 Level::Error => libc::LOG_ERR,
@@ -72,8 +73,8 @@ pub fn write(level: Level, message: impl Display) {
 }
 
 pub fn to_stderr(message: impl Display) {
-    // A server may have put a client there.
-    if table::kind(libc::STDERR_FILENO) == Kind::Unknown {
+    // A server may have put a client there, also where the table cannot know: after vfork or exec.
+    if kernel::local_addr(libc::STDERR_FILENO).is_err() {
         let _ = rustix::io::write(kernel::borrow(libc::STDERR_FILENO), line(message).as_bytes());
     }
 }

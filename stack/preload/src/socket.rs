@@ -27,7 +27,8 @@ pub struct Socket {
     carrier: ArcSwapOption<Box<dyn Carrier>>,
     /// The same, once it is there for good. That makes it much cheaper to reach.
     lasting_carrier: OnceLock<SharedCarrier>,
-    /// The latest read left bytes behind on SDP, so a poll for input need not ask the carrier.
+    /// The latest read left bytes behind on SDP, so a poll for input need not ask the carrier,
+    /// which sets this under its lock.
     has_backlog: AtomicBool,
     nonblocking: AtomicBool,
     /// Another process has it too, and may change O_NONBLOCK.

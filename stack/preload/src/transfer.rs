@@ -158,7 +158,11 @@ fn peek_all(
         goes_on = endings == Ok(Events::empty())
             && check_interruptions(None).is_ok()
             && !deadline.has_passed();
+        let ask = |query| socket.carried(|carrier| carrier.query(socket, query)).unwrap_or(0);
+        let arrived = (ask(Query::Unread) - ask(Query::AtMark)).max(0) as usize;
         len = recv_now(socket, fd, into, MSG_PEEK).unwrap_or(len);
+        // Otherwise an urgent mark is in the way.
+        goes_on &= len >= arrived;
     }
     len
 }

@@ -268,8 +268,8 @@ impl Background {
     }
 }
 
-/// A thread inherits its maker's signal mask, and this one must take none of the program's signals.
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+/// A thread inherits its maker's signal mask, and ours must take none of the program's signals.
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: the sets are plain data that outlive the calls, which change only this thread's mask.
     unsafe {
         let (mut all, mut before) = (mem::zeroed(), mem::zeroed());

@@ -52,7 +52,13 @@ pub use info::{Info, State};
 pub use listener::{Incoming, SdpListener};
 pub use publish::publish_metrics;
 pub use readiness::Readiness;
+pub use sdp_fabric::Costs;
+pub use sdp_proto::wire::Mid;
 pub use settings::{InvalidSetting, Path, Profile, RecvPoll, Transport};
 pub use spin::pin_to_core;
 pub use stats::{Fallbacks, MessageCounts, PathBytes, Stats};
 pub use stream::SdpStream;
+
+// For the preload library.
+#[doc(hidden)]
+pub use {background::without_signals, spin::Spinner};

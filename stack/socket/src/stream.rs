@@ -227,12 +227,6 @@ impl SdpStream {
         Ok(())
     }
 
-    /// On `shm`, makes writes wait once about this many bytes are unread. The least is 1.25 MiB.
-    pub fn set_send_window(&self, window: usize) -> io::Result<()> {
-        self.connection
-            .call(|engine| engine.link().shm().into_iter().for_each(|shm| shm.set_window(window)))
-    }
-
     /// Sets how long blocking calls spin.
     pub fn set_recv_poll(&self, recv_poll: RecvPoll) -> io::Result<()> {
         self.options(|options| options.recv_poll = recv_poll)
@@ -352,9 +346,22 @@ impl SdpStream {
     }
 }
 
-/// For protocols that must know how far a peer had come when it died. Only `shm` has tallies.
+/// What the preload library needs of `shm`. None of it is for other programs.
+#[doc(hidden)]
 impl SdpStream {
-    /// Leaves a number that the peer can read at any time. It takes no lock and wakes nobody.
+    /// Makes writes wait once about this many bytes are unread. The least is 1.25 MiB.
+    pub fn set_send_window(&self, window: usize) -> io::Result<()> {
+        self.connection
+            .call(|engine| engine.link().shm().into_iter().for_each(|shm| shm.set_window(window)))
+    }
+
+    /// True if the latest call was a read that is known to have left bytes behind. It takes no lock.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.connection.has_backlog()
+    }
+
+    /// Leaves a number that the peer can read at any time, even after this process has died.
     #[inline]
     pub fn set_tally(&self, tally: u64) {
         if let Some(waiter) = self.connection.waiter.get() {
@@ -377,12 +384,6 @@ impl SdpStream {
             return interest;
         }
         self.connection.poll_ready(interest)
-    }
-
-    /// True if the latest call was a read that is known to have left bytes behind. It takes no lock.
-    #[inline]
-    pub fn has_backlog(&self) -> bool {
-        self.connection.has_backlog()
     }
 
     /// What is ready now. If none of `interest` is, `waker` is woken once when some of it is. It is

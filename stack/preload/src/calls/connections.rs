@@ -79,7 +79,12 @@ unsafe extern "C-unwind" fn listen(fd: c_int, backlog: c_int) -> c_int {
         match rule {
             Use::Sdp => listener::listen_natively(socket, fd, backlog)?,
             Use::Both => listener::listen_on_both(socket, fd, backlog)?,
-            Use::Tcp | Use::Upgrade => rustix::net::listen(kernel::borrow(fd), backlog)?,
+            Use::Tcp | Use::Upgrade => {
+                if rule == Use::Upgrade {
+                    upgrade::offer(fd);
+                }
+                rustix::net::listen(kernel::borrow(fd), backlog)?
+            }
         }
         socket.notes(|notes| notes.rule = Some(rule));
         Ok(0)
@@ -146,6 +151,9 @@ impl Connecting {
         match rule {
             Use::Sdp | Use::Both => dial::start(socket, fd, to, rule == Use::Both),
             Use::Tcp | Use::Upgrade => {
+                if rule == Use::Upgrade {
+                    upgrade::offer(fd);
+                }
                 report::join_survey_if_watched();
                 self.on_tcp = Some((rule, to));
                 Err(Stop::Kernel)
@@ -223,6 +231,7 @@ fn inherited_listener(fd: c_int) -> Option<Entry> {
     let protocol = rustix::net::sockopt::socket_protocol(kernel::borrow(fd)).ok()??;
     let local = kernel::local_addr(fd).ok().filter(|_| protocol == rustix::net::ipproto::TCP)?;
     (config::choose(Role::Server, local) == Use::Upgrade).then(|| {
+        upgrade::offer(fd);
         let socket = Socket::new(false, false);
         socket.mark_shared();
         socket.expect_timeouts();

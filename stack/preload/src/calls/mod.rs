@@ -44,6 +44,7 @@ fn fail<T: From<i8>>(code: c_int) -> T {
 
 /// Runs `ours` inside the library. `None` leaves the call to the kernel.
 #[inline(always)]
+#[allow(clippy::redundant_closure, reason = "a call through `&mut` would not be inlined")]
 fn attempt<T: From<i8>>(mut ours: impl FnMut() -> Outcome<T>) -> Option<T> {
     loop {
         match guard::enter(

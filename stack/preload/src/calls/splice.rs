@@ -10,6 +10,7 @@ use rustix::io::{self, Errno};
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
 
 use super::transfer;
+use crate::carrier::Carrier;
 use crate::carrier::Direction::{In, Out};
 use crate::guard::{AGAIN, Outcome, Stop};
 use crate::kernel::{self, borrow};
@@ -33,9 +34,13 @@ fn is_pipe(fd: c_int) -> Outcome<bool> {
     Ok(FileType::from_raw_mode(fs::fstat(borrow(fd))?.st_mode) == FileType::Fifo)
 }
 
-/// Gives [`Stop::Kernel`] if the kernel's socket carries what is sent now.
-fn check_sending(socket: &Socket, fd: c_int) -> Outcome<()> {
-    match socket.carried(|carrier| carrier.send(socket, fd, &[], 0)) {
+/// Gives [`Stop::Kernel`] if the kernel's socket carries `len` bytes that are sent now.
+fn check_sending(socket: &Socket, fd: c_int, len: usize) -> Outcome<()> {
+    let ask = |carrier: &dyn Carrier| match carrier.splits(fd, len) {
+        true => Ok(0),
+        false => carrier.send(socket, fd, &[], 0),
+    };
+    match socket.carried(ask) {
         Err(Stop::Kernel) => Err(Stop::Kernel),
         _ => Ok(()),
     }
@@ -84,7 +89,7 @@ unsafe extern "C-unwind" fn sendfile(to: c_int, from: c_int, at: *mut off_t, len
     }
     let ours = |socket: &Arc<Socket>, progress: &mut Progress| {
         if progress.done == 0 {
-            check_sending(socket, to)?;
+            check_sending(socket, to, len)?;
         }
         if is_pipe(from)? {
             return Err(Errno::INVAL.into());
@@ -146,7 +151,7 @@ fn from_pipe(
     if !is_pipe(from)? {
         return Err(Errno::INVAL.into());
     }
-    check_sending(socket, to)?;
+    check_sending(socket, to, len)?;
     let (copy, into_copy) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     let tee = || pipe::tee(borrow(from), &into_copy, len.min(PIECE), SpliceFlags::NONBLOCK);
     let mut piece = vec![0; on_pipe(from, libc::POLLIN, flags, tee)?];

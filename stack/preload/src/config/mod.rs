@@ -118,8 +118,8 @@ impl Config {
             text.parse().inspect_err(complain).ok()
         });
         config.upgrade_after = after.unwrap_or(UPGRADE_AFTER) as usize;
-        config.upgrades_between_hosts = config.forced.is_some()
-            || !config.rules.is_empty()
+        // A line of the file names whom it trusts. Spelling out the default rule does not.
+        config.upgrades_between_hosts = (config.forced.is_none() && !config.rules.is_empty())
             || variable("SDP_RDMA").is_some_and(|value| value == "1");
         if let Destination::File(path) = &mut config.log.destination {
             *path = log_folder().join(&path);

@@ -66,7 +66,7 @@ fn rule(words: &[&str]) -> Parsed<Rule> {
         [family, role, program, target] => (family, role, program, target),
         [family, role, target] => (family, role, "*", target),
         _ => {
-            return expected("FAMILY ROLE [PROGRAM] ADDRESS:PORTS after \"use\"", &words.join(" "));
+            return expected("RULE ROLE [PROGRAM] ADDRESS:PORTS after \"use\"", &words.join(" "));
         }
     };
     let choice = choice(family)?;

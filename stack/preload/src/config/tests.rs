@@ -70,7 +70,7 @@ fn a_bad_line_is_named_and_spares_the_others() {
         ("used sdp client * *:*", "\"use\" or \"log\""),
         ("use rdma client * *:*", "\"rdma\""),
         ("use sdp peer * *:*", "\"peer\""),
-        ("use sdp client", "FAMILY ROLE"),
+        ("use sdp client", "RULE ROLE"),
         ("use sdp client * 80", "ADDRESS:PORTS"),
         ("use sdp client * example.org:80", "numeric address"),
         ("use sdp client * 10.0.0.0/33:80", "/BITS"),

@@ -10,6 +10,7 @@ use std::{mem, ptr, thread};
 
 use crossbeam_queue::SegQueue;
 use rustix::thread::futex;
+use sockets_direct::without_signals;
 
 use super::Connection;
 use super::ledger::{Bell, Shared};
@@ -77,19 +78,6 @@ fn start() -> Option<&'static Agent> {
         }
     }
     running()
-}
-
-/// A thread inherits its maker's signal mask, and ours must take none of the program's signals.
-pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: the sets are plain data that outlive the calls, which change only this thread's mask.
-    unsafe {
-        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        spawned
-    }
 }
 
 /// Puts a connection in the agent's care. Call with it locked. False if there can be no agent.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use sdp_proto::upgrade::{Reading, Writing};
+use smallvec::SmallVec;
 
 use super::bypass::Bypass;
 use super::connection::State;
@@ -15,7 +16,7 @@ use super::ledger::Ledger;
 use super::{Connection, tcp};
 use crate::carrier::{Carrier, Direction, Events, Exit, Query};
 use crate::guard::{AGAIN, Outcome, Stop, lock};
-use crate::kernel::borrow;
+use crate::kernel::{self, borrow};
 use crate::socket::Socket;
 
 /// Dropping it is this process's close: it outlives the descriptors only in a call that still runs.
@@ -57,6 +58,48 @@ impl Upgrade {
             outcome
         })
     }
+
+    #[inline(never)]
+    fn send_in_general(
+        &self,
+        socket: &Socket,
+        fd: RawFd,
+        from: &[IoSlice],
+        flags: c_int,
+    ) -> Outcome<usize> {
+        let mut ration = None;
+        let outcome = self.transfer(Direction::Out, |state| {
+            if let Some(bypass) = &mut state.bypass
+                && bypass.state.writing() == Writing::Invited
+                && state.in_kernel[Direction::Out as usize] == 0
+                && bypass.switch(&state.ledger).is_err()
+            {
+                state.retreat();
+            }
+            match state.bypass.as_mut().map(|bypass| bypass.send(socket, &state.ledger, from)) {
+                None | Some(Err(Stop::Kernel)) => {
+                    let len = from.iter().fold(0, |sum, slice| slice.len().saturating_add(sum));
+                    ration = self.0.ration(state, fd, len);
+                    (ration == Some(0)).then_some(Err(AGAIN))
+                }
+                outcome => outcome,
+            }
+        });
+        let Some(most @ 1..) = ration else { return outcome };
+        let sent = kernel::send(fd, &shortened(from, most), flags);
+        self.0.passed(socket, Direction::Out, sent.unwrap_or(0));
+        sent
+    }
+}
+
+/// At most the first `most` bytes of `slices`.
+fn shortened<'a>(slices: &'a [IoSlice], mut most: usize) -> SmallVec<[IoSlice<'a>; 4]> {
+    let shorten = |slice: &'a IoSlice| {
+        let len = slice.len().min(most);
+        most -= len;
+        (len > 0).then(|| IoSlice::new(&slice[..len]))
+    };
+    slices.iter().map_while(shorten).collect()
 }
 
 impl Carrier for Upgrade {
@@ -93,7 +136,7 @@ impl Carrier for Upgrade {
         })
     }
 
-    fn send(&self, socket: &Socket, _: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
+    fn send(&self, socket: &Socket, fd: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
         if flags & libc::MSG_OOB != 0 {
             self.0.pin("it carries urgent data");
         }
@@ -103,16 +146,12 @@ impl Carrier for Upgrade {
         {
             return if len > 0 { Ok(len) } else { Err(AGAIN) };
         }
-        self.transfer(Direction::Out, |state| {
-            let bypass = state.bypass.as_mut()?;
-            if bypass.state.writing() == Writing::Invited
-                && state.in_kernel[Direction::Out as usize] == 0
-                && bypass.switch(&state.ledger).is_err()
-            {
-                state.retreat();
-            }
-            Some(state.bypass.as_mut()?.send(socket, &state.ledger, from))
-        })
+        self.send_in_general(socket, fd, from, flags)
+    }
+
+    fn splits(&self, fd: RawFd, len: usize) -> bool {
+        self.0.claim();
+        self.0.with(|state| self.0.ration(state, fd, len)).is_some()
     }
 
     fn passed(&self, socket: &Socket, direction: Direction, count: usize) {
@@ -158,6 +197,7 @@ impl Carrier for Upgrade {
         self.0.claim();
         // Under the lock, so that a bypass never begins on a socket that is being shut down.
         let outcome = self.0.with(|state| {
+            state.brake.review(|| how == Shutdown::Read);
             let Some(bypass) = &mut state.bypass else { return tcp::shut_down(borrow(fd), how) };
             if how != Shutdown::Write {
                 bypass.is_read_shut = true;

@@ -13,9 +13,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::io::fcntl_dupfd_cloexec;
-use sdp_proto::upgrade::Reading;
+use sdp_proto::upgrade::{Reading, Writing};
 
 use super::agent::{self, Need};
+use super::brake::{Brake, PIECE};
 use super::bypass::Bypass;
 use super::ledger::Place;
 use super::meeting::{Ends, Meeting, Progress};
@@ -58,6 +59,7 @@ pub struct State {
     pub(super) ledger: Place,
     meeting: Option<Box<Meeting>>,
     pub(super) bypass: Option<Box<Bypass>>,
+    pub(super) brake: Brake,
     /// The calls that are under way in the kernel, in each direction.
     pub(super) in_kernel: [u32; 2],
     /// The calls since it began, or since it last failed or ceased to move.
@@ -88,6 +90,7 @@ impl Connection {
                 ledger: Place::Private(Default::default()),
                 meeting: None,
                 bypass: None,
+                brake: Brake::default(),
                 in_kernel: [0; 2],
                 activity: 0,
                 setbacks: 0,
@@ -112,9 +115,10 @@ impl Connection {
     #[inline]
     pub(super) fn with<T>(self: &Arc<Self>, work: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
-        let before = state.bypass.as_ref().map(|bypass| bypass.state.phase());
+        let before = state.phase();
         let outcome = work(&mut state);
-        if state.bypass.as_ref().map(|bypass| bypass.state.phase()) != before {
+        state.review_brake();
+        if state.phase() != before {
             self.settle(&mut state);
             drop(state);
             self.reroute();
@@ -149,7 +153,11 @@ impl Connection {
             }
             None => Events::all().bits(),
         };
-        self.routing.store(routing, SeqCst);
+        let is_stopped = state.brake.is_stopped();
+        if is_stopped {
+            agent::wake(self.clone());
+        }
+        self.routing.store(routing & if is_stopped { !Events::OUT.bits() } else { !0 }, SeqCst);
     }
 
     #[inline]
@@ -168,6 +176,24 @@ impl Connection {
     #[inline]
     pub(super) fn rewards_spinning(&self) -> bool {
         self.routing.load(Relaxed) & SPINS != 0
+    }
+
+    /// How much of a write of `len` bytes TCP may have now, unless it may have all.
+    pub(super) fn ration(&self, state: &mut State, fd: RawFd, len: usize) -> Option<usize> {
+        let carried = state.ledger.on_tcp(Direction::In) + state.ledger.on_tcp(Direction::Out);
+        if state.brake == Brake::Off || carried.saturating_add(len as u64) <= PIECE || len == 0 {
+            return None;
+        }
+        if state.setbacks > 0 || !state.ledger.may_drive() {
+            state.brake = Brake::Off;
+        } else if state.brake == Brake::Untried {
+            state.brake = Ends::of(fd, self.role).map_or(Brake::Untried, Brake::towards);
+        }
+        if state.brake.allowance(carried) == 0 {
+            state.brake.stop();
+            state.review_brake();
+        }
+        usize::try_from(state.brake.allowance(carried)).ok().filter(|most| *most < len)
     }
 
     /// The kernel has finished a call that was left to it.
@@ -215,7 +241,7 @@ impl Connection {
             return false;
         }
         let copy = fcntl_dupfd_cloexec(borrow(fd), 3).map(private::adopt).ok();
-        let Some((ends, copy)) = copy.and_then(|copy| Some((Ends::of(&copy, self.role)?, copy)))
+        let Some((ends, copy)) = copy.and_then(|copy| Some((Ends::of(fd, self.role)?, copy)))
         else {
             state.set_back();
             return false;
@@ -249,6 +275,8 @@ impl Connection {
             if need == Need::Nothing {
                 self.settle(state);
                 agent::dismiss(self);
+            } else if state.brake.is_stopped() {
+                return Need::Retry;
             }
             need
         })
@@ -291,6 +319,20 @@ impl Connection {
 }
 
 impl State {
+    /// Changes whenever a waiting program may have to look again.
+    #[inline]
+    fn phase(&self) -> impl Copy + Eq + use<> {
+        (self.bypass.as_ref().map(|bypass| bypass.state.phase()), self.brake.is_stopped())
+    }
+
+    #[inline]
+    fn review_brake(&mut self) {
+        self.brake.review(|| match &self.bypass {
+            Some(bypass) => bypass.state.writing() == Writing::Tcp && !bypass.state.is_going_back(),
+            None => self.meeting.is_some(),
+        });
+    }
+
     fn is_due(&self) -> bool {
         self.activity >= config::get().upgrade_after << self.setbacks
             && self.meeting.is_none()

@@ -10,7 +10,7 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -43,10 +43,10 @@ pub struct Ends {
 }
 
 impl Ends {
-    pub fn of(tcp: &OwnedFd, role: Role) -> Option<Self> {
+    pub fn of(tcp: RawFd, role: Role) -> Option<Self> {
         let canonical = |address: SocketAddr| (address.ip().to_canonical(), address.port()).into();
-        let local = canonical(kernel::local_addr(tcp.as_raw_fd()).ok()?);
-        let peer: SocketAddr = canonical(kernel::peer_addr(tcp.as_raw_fd())?);
+        let local = canonical(kernel::local_addr(tcp).ok()?);
+        let peer: SocketAddr = canonical(kernel::peer_addr(tcp)?);
         let is_on_one_host = sdp_fabric::shm::is_local(peer.ip()).ok()?;
         (local != peer).then_some(Self { role, local, peer, is_on_one_host })
     }

@@ -7,10 +7,12 @@
 //! The `agent` thread does what must happen while the program is not calling.
 
 mod agent;
+mod brake;
 mod bypass;
 mod carrier;
 mod connection;
 mod control;
+mod diag;
 mod ledger;
 mod meeting;
 mod owner;
@@ -43,6 +45,11 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(60);
 static IS_BLIND: AtomicBool = AtomicBool::new(false);
 
 pub const KERNEL_FEATURE: &str = "it uses something that only the kernel's TCP has";
+
+/// The socket is about to listen or to connect.
+pub fn offer(fd: RawFd) {
+    diag::set_mark(fd, true);
+}
 
 /// The kernel has connected the socket, or has begun to.
 pub fn connected(socket: &Arc<Socket>, fd: RawFd, peer: SocketAddr) {

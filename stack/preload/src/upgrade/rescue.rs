@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SocketFlags, sockopt};
 use sdp_proto::upgrade::{MAX_RETURNED, Rescue};
 
-use super::{agent, tcp};
+use super::tcp;
 use crate::private;
 
 /// The peer's kernel has all that is still to come, so this is only for a slow link.
@@ -77,5 +77,5 @@ pub fn run(socket: BorrowedFd<'_>, rescue: Rescue, drained: &[u8]) -> io::Result
         finish();
         return Ok(());
     }
-    agent::without_signals(|| thread::Builder::new().spawn(finish)).map(drop)
+    sockets_direct::without_signals(|| thread::Builder::new().spawn(finish)).map(drop)
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::hint;
 use std::time::{Duration, Instant};
 
-use sockets_direct::poll::Spinner;
+use sockets_direct::Spinner;
 
 use crate::config;
 

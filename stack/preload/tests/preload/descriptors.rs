@@ -160,3 +160,15 @@ fn a_program_that_inherits_a_native_socket_fails_with_a_logged_reason() {
         assert_eq!(log.matches("another program inherits it").count(), 2, "{log}");
     }
 }
+
+#[test]
+fn no_log_line_goes_to_a_connection_on_standard_error() {
+    if !in_child(|| ()) {
+        let listener = listen();
+        let near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        assert!(passes(again().env("SDP_USE", "neither")).contains("SDP_USE"));
+        let far = OwnedFd::from(listener.accept().unwrap().0);
+        passes(again().env("SDP_USE", "neither").stderr(far));
+        assert_eq!(recv(&near, 1, 0), Ok(vec![]));
+    }
+}

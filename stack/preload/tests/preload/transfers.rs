@@ -127,6 +127,13 @@ fn urgent_data_has_its_mark() {
         assert_eq!(recv(&far, 1, MSG_OOB).unwrap(), b"!");
         hear(&far, b"cd");
 
+        assert_eq!(send(&near, b"gh!", MSG_OOB), Ok(3));
+        assert_eq!(poll(&far, POLLPRI, SOON), POLLPRI);
+        assert_eq!(recv(&far, 1, MSG_OOB).unwrap(), b"!");
+        say(&near, b"ij");
+        assert_eq!(recv(&far, 4, MSG_PEEK | MSG_WAITALL).unwrap(), b"gh");
+        hear(&far, b"ghij");
+
         set_option(&far, SOL_SOCKET, SO_OOBINLINE, 1).unwrap();
         assert_eq!(send(&near, b"e!", MSG_OOB), Ok(2));
         hear(&far, b"e!");

@@ -42,10 +42,10 @@ impl Connection {
         if let Some((_, before)) = inner.mio.take() {
             inner.wakers.remove(Readiness::all(), &before);
         }
+        inner.mio = registration.clone();
         if let Some((interest, waker)) = &registration {
             self.await_edge(&mut inner, *interest, waker);
         }
-        inner.mio = registration;
         self.finish_call(&mut inner);
         Ok(())
     }

@@ -41,4 +41,3 @@ pub use poll_loop::{Key, Next, PollLoop};
 pub use source::Source;
 
 pub use crate::Readiness;
-pub use crate::spin::Spinner;

@@ -1,6 +1,6 @@
 //! What other processes, and the end of this one, mean for a connection.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread;
@@ -15,7 +15,7 @@ use crate::guard::lock;
 use crate::kernel::{self, borrow};
 use crate::process;
 use crate::upgrade::ledger::Pages;
-use crate::upgrade::{agent, tcp};
+use crate::upgrade::{agent, diag, tcp};
 
 /// An agent that has not even begun to go back by then is not in this process's memory.
 const AGENT_PATIENCE: Duration = Duration::from_secs(5);
@@ -41,7 +41,14 @@ impl Connection {
     /// Keeps it on TCP for good. A `vfork` child may call this, so it touches no stream.
     pub fn pin(&self, reason: &'static str) {
         lock(&self.state).pin(reason);
+        if let Some(fd) = self.descriptor().filter(|_| !process::is_borrowed()) {
+            diag::set_mark(fd, false);
+        }
         self.await_tcp(|_| true);
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        self.socket.upgrade()?.descriptor()
     }
 
     #[cold]
@@ -58,8 +65,8 @@ impl Connection {
                 return;
             }
             if driver != process::id() && is_dead(driver) {
-                let fd = self.socket.upgrade().and_then(|socket| socket.descriptor());
-                if let Some(fd) = fd.filter(|_| state.ledger.is_fragile.load(SeqCst)) {
+                if let Some(fd) = self.descriptor().filter(|_| state.ledger.is_fragile.load(SeqCst))
+                {
                     tcp::reset(borrow(fd));
                 }
                 state.ledger.is_pinned.store(true, SeqCst);
@@ -95,6 +102,7 @@ impl Connection {
         let mut state = lock(&self.state);
         (state.meeting, state.bypass, state.in_kernel) = (None, None, [0; 2]);
         (state.activity, state.setbacks) = (0, 0);
+        state.brake.review(|| false);
         self.routing.store(Events::all().bits(), SeqCst);
         self.is_unclaimed.store(true, SeqCst);
     }

@@ -1,0 +1,89 @@
+//! What the kernel's `sock_diag` tells of the other end of a connection on this host.
+
+use std::ffi::c_int;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
+
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+
+use crate::real;
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const REQUEST_LEN: u32 = 72;
+/// Where the reply has the owner, which the inode follows.
+const UID_AT: usize = 80;
+const ATTRIBUTES_AT: usize = 88;
+const INET_DIAG_SOCKOPT: u16 = 22;
+
+/// It only adds detail to queued ICMP errors, and from Linux 5.10 `sock_diag` shows it to anyone.
+const IP_RECVERR_RFC4884: c_int = 26;
+const MARK_BIT: u8 = if cfg!(target_endian = "little") { 0x02 } else { 0x40 };
+
+pub struct Found {
+    pub uid: u32,
+    pub inode: u32,
+    pub is_marked: bool,
+}
+
+/// Shows, with no byte on the wire, whether the socket would move. A listener hands its mark down.
+pub fn set_mark(fd: RawFd, is_marked: bool) {
+    let (value, len) = (c_int::from(is_marked), size_of::<c_int>() as libc::socklen_t);
+    // SAFETY: the kernel reads one int. A failure only makes the move come later.
+    unsafe {
+        real::setsockopt(fd, libc::IPPROTO_IP, IP_RECVERR_RFC4884, (&raw const value).cast(), len)
+    };
+}
+
+/// The socket at `from` that is connected to `to`.
+pub fn look_up(from: SocketAddr, to: SocketAddr) -> io::Result<Found> {
+    let octets = |address: SocketAddr| match address.ip() {
+        IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
+        IpAddr::V6(ip) => ip.octets().to_vec(),
+    };
+    let family = if from.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let ports = [from.port().to_be_bytes(), to.port().to_be_bytes()].concat();
+    let request = [
+        &REQUEST_LEN.to_ne_bytes()[..],
+        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
+        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+        &[0; 8],
+        &[family as u8, libc::IPPROTO_TCP as u8, 0, 0],
+        // Every state.
+        &[0xFF; 4],
+        &ports,
+        &octets(from),
+        &octets(to),
+        // Any interface, and any cookie.
+        &[0; 4],
+        &[0xFF; 8],
+    ];
+    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
+    let socket = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
+    net::send(&socket, &request.concat(), SendFlags::empty())?;
+    let mut reply = [0; 512];
+    let (len, _) = net::recv(&socket, &mut reply, RecvFlags::DONTWAIT)?;
+    // With no such connection the kernel describes a listener, whose remote port is zero.
+    if len < ATTRIBUTES_AT
+        || reply[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes()
+        || reply[20..24] != ports
+    {
+        return Err(io::ErrorKind::NotFound.into());
+    }
+    let word = |at: usize| u32::from_ne_bytes(std::array::from_fn(|index| reply[at + index]));
+    let options = attribute(&reply[ATTRIBUTES_AT..len], INET_DIAG_SOCKOPT);
+    let is_marked = matches!(options, Some([_, second, ..]) if second & MARK_BIT != 0);
+    Ok(Found { uid: word(UID_AT), inode: word(UID_AT + 4), is_marked })
+}
+
+fn attribute(mut list: &[u8], wanted: u16) -> Option<&[u8]> {
+    loop {
+        let [a, b, c, d] = *list.first_chunk()?;
+        let len = usize::from(u16::from_ne_bytes([a, b]));
+        let value = list.get(4..len)?;
+        if u16::from_ne_bytes([c, d]) == wanted {
+            return Some(value);
+        }
+        list = list.get(len.next_multiple_of(4)..)?;
+    }
+}
