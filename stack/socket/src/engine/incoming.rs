@@ -409,8 +409,7 @@ impl Engine {
     }
 
     fn advertise_sink(&mut self, index: usize) -> bool {
-        // Ending a key may be work too. Trying again sooner could keep a busy fabric busy.
-        let old_key_lives = self.incoming[index].busy > self.link.completed();
+        let old_key_lives = self.old_key_lives(self.incoming[index].busy);
         if !self.state.protocol.may_send_sink_avail() || self.buffered_len() > 0 || old_key_lives {
             return false;
         }
@@ -428,6 +427,7 @@ impl Engine {
         let sent = self.send_control(body);
         if !sent {
             self.withdraw_sink(index);
+            self.note_unused_key(self.incoming[index].busy);
         }
         sent
     }

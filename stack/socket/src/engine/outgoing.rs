@@ -29,6 +29,8 @@ pub(super) struct ZeroCopy {
     copy_allowance: usize,
     /// The caller wants its memory back.
     pub withdrawing: bool,
+    /// The end of the latest key whose advertisement the fabric was too busy to take.
+    unused_key: Ticket,
 }
 
 pub(super) struct Outgoing {
@@ -436,8 +438,7 @@ impl Engine {
         if memory.len() <= inline {
             return self.fall_back(index);
         }
-        if self.outgoing[index].busy > self.link.completed() {
-            // Ending a key may be work too. Trying again sooner could keep a busy fabric busy.
+        if self.old_key_lives(self.outgoing[index].busy) {
             return Outcome::Stuck;
         }
         // SAFETY: the transfer is not done, so its memory stays, until this is deregistered.
@@ -458,7 +459,9 @@ impl Engine {
         };
         let transfer = &mut self.outgoing[index];
         if !sent {
-            transfer.busy = transfer.busy.max(self.link.deregister(region));
+            let ended = self.link.deregister(region);
+            transfer.busy = transfer.busy.max(ended);
+            self.note_unused_key(ended);
             return Outcome::Stuck;
         }
         transfer.advert = Some((region, transfer.sent + memory.len()));
@@ -467,6 +470,16 @@ impl Engine {
         self.state.zero_copy.lone_adverts += u32::from(inline == 0);
         self.note_unstalled();
         Outcome::Moved
+    }
+
+    /// Ending a key may be work too. So if either direction tried again before that is done, and
+    /// before its memory is no longer `busy`, the two could keep a full queue full for ever.
+    pub(super) fn old_key_lives(&mut self, busy: Ticket) -> bool {
+        busy.max(self.state.zero_copy.unused_key) > self.link.completed()
+    }
+
+    pub(super) fn note_unused_key(&mut self, ended: Ticket) {
+        self.state.zero_copy.unused_key = self.state.zero_copy.unused_key.max(ended);
     }
 
     fn oldest_advertised(&self) -> Option<usize> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sdp_fabric::sim::Model;
 use sdp_scenarios::Rig;
-use sockets_direct::{Builder, Path};
+use sockets_direct::{Builder, Mid, Path};
 
 use crate::steady::{BYTES, ready, rig, transfer};
 
@@ -93,4 +93,32 @@ fn relieving_a_peer_that_has_room_copies_nothing_to_the_heap() {
         all - writer.protocol().credits().own()
     };
     assert_eq!((buffers_kept(2, 32 << 10), buffers_kept(2000, 1)), (2, 0));
+}
+
+#[test]
+fn the_two_directions_do_not_keep_a_fabric_busy_for_each_other() {
+    let (mut model, builder) = (Model::default(), Builder::new().path(Path::WriteZCopy));
+    model.send_queue_depth = 1;
+    let mut rig = Rig::simulated(0, model, [&builder; 2]);
+    // This leaves both directions in Pipelined mode.
+    for side in [0, 1] {
+        lend(&mut rig, side, Path::WriteZCopy);
+        rig.settle();
+        rig.engines[side].withdraw_source();
+        rig.engines[side].take_source().unwrap();
+    }
+    // The queue is full when a SrcAvail and a SinkAvail both become due.
+    rig.engines[0].write(b"!").unwrap();
+    lend(&mut rig, 0, Path::ReadZCopy);
+    let buffer = rig.engines[0].allocate(1 << 16).unwrap();
+    rig.engines[0].post_receive(buffer).unwrap();
+    for events in 0.. {
+        assert!(events < 100, "the engine never goes quiet");
+        if !rig.step(1) {
+            break;
+        }
+        rig.engines[0].progress();
+    }
+    let sent = rig.engines[0].stats().messages_sent;
+    assert_eq!([Mid::SRC_AVAIL, Mid::SINK_AVAIL].map(|mid| sent.of(mid)), [1, 1]);
 }
