@@ -156,15 +156,16 @@ fn variable_size<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     bytes.and_then(|bytes| bytes.try_into().ok()).ok_or("not a size such as 4096 or 64K".into())
 }
 
-fn fill<T, E: Display>(
+pub fn fill<T, E: Display>(
     setting: &mut Option<T>,
     variable: &str,
     parse: impl Fn(&str) -> Result<T, E>,
 ) -> Result<()> {
     if setting.is_none()
-        && let Some(text) = env::var_os(variable).filter(|text| !text.is_empty())
+        && let Some(text) = env::var_os(variable)
+        && let text = text.to_string_lossy()
+        && !text.trim().is_empty()
     {
-        let text = text.to_string_lossy();
         let value = parse(text.trim());
         *setting = Some(value.map_err(|error| usage(format!("{variable}={text}: {error}")))?);
     }

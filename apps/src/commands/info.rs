@@ -7,11 +7,13 @@ use sdp_fabric::verbs::{self, PortInfo};
 use sockets_direct::{Builder, Transport};
 
 use crate::program::{printable, say};
+use crate::settings::Settings;
 
 /// What Linux grants an ordinary user, and what the stack's defaults are sized for.
 const USUAL_LOCKED_MEMORY: u64 = 8 << 20;
 
 pub fn run() -> Result<()> {
+    Settings::default().or_environment()?;
     say(match try_shm() {
         Ok(()) => "shm: usable, between processes on this host".into(),
         Err(error) => format!(

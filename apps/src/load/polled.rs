@@ -128,6 +128,7 @@ impl Engine {
 
     pub fn run(&mut self, meter: &Meter) -> io::Result<Tally> {
         let mut run = self.prepare()?;
+        let earlier_events = self.poll.completion_events();
         meter.begin();
         let releases = matches!(
             Role::of(self.plan.test, self.side, Group::Measured),
@@ -161,6 +162,8 @@ impl Engine {
                 return Err(failure);
             }
             if run.busy == 0 && run.shared.stopping {
+                let events = &mut run.shared.tally.counts.events.completion_events;
+                *events += self.poll.completion_events() - earlier_events;
                 return Ok(run.shared.tally);
             }
             if meter.cancelled.load(Ordering::Relaxed) {

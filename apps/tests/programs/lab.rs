@@ -33,6 +33,7 @@ fn the_audit_names_the_frame_and_the_rule() {
     let file = scratch("sim");
     with_path("sdp sim --workload rr --count 3 --capture", &file, 0);
     assert!(with_path("sdp dump --svg", &file, 0).0.ends_with("</svg>\n"));
+    assert!(with_path("sdp dump --connection 2", &file, 1).1.contains("the file has 1"));
     let mut bytes = fs::read(&file).unwrap();
     let first_data =
         bytes.windows(8).position(|bytes| bytes == [0xFF, 0, 0, 16, 0, 0, 0, 17]).unwrap();
@@ -44,6 +45,7 @@ fn the_audit_names_the_frame_and_the_rule() {
     assert!(with_path("sdp dump --check", &file, 1).1.contains("no SDP message"));
     fs::remove_file(file).unwrap();
     assert!(stdout("sdp dump --hex 02000010 00000010 00000007 00000003").starts_with("DisConn "));
+    fails("sdp dump --hex zz", 2, "not hexadecimal");
 }
 
 #[test]

@@ -66,6 +66,12 @@ fn obstacles_are_named() {
     let said = text(&expect(&mut run("--config /nonexistent true"), 2).stderr);
     assert!(said.contains("cannot read /nonexistent"), "{said}");
 
+    assert!(text(&expect(&mut run("--config / true"), 2).stderr).contains("directory"));
+    for mut command in [run("true"), command("sdp info")] {
+        let said = text(&expect(command.env("SDP_BUFFER_COUNT", "1"), 2).stderr);
+        assert!(said.contains("must be from 3"), "{said}");
+    }
+
     let program = Path::new(SCRATCH).join(format!("obstacle-{}", std::process::id()));
     // A library has no interpreter, as a static program has none.
     fs::copy(text(&expect(&mut run("--library"), 0).stdout).trim(), &program).unwrap();

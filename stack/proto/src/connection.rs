@@ -51,6 +51,7 @@ pub enum Event {
 
 /// The outcome of a received message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Receipt {
     /// Its payload closes the oldest SinkAvail, and belongs in that buffer.
     pub fills_sink: bool,

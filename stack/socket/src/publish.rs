@@ -22,8 +22,8 @@ struct Totals {
     /// In the order of [`Outcome::ALL`].
     ended: [Counter; Outcome::ALL.len()],
     failed_handshakes: Counter,
-    /// Hits, misses and sleeps of poll loops.
-    loop_waits: [Counter; 3],
+    /// Hits, misses, sleeps and events of poll loops.
+    loop_waits: [Counter; 4],
 }
 
 /// One counter of a connection.
@@ -100,8 +100,13 @@ impl Totals {
                 register("sdp_connections_ended_total", "Connections that are over.", label)
             }),
             failed_handshakes: register("sdp_failed_handshakes_total", "Failed handshakes.", None),
-            loop_waits: ["sdp_poll_hits_total", "sdp_poll_misses_total", "sdp_wakeups_total"]
-                .map(|name| counter!(name)),
+            loop_waits: [
+                "sdp_poll_hits_total",
+                "sdp_poll_misses_total",
+                "sdp_wakeups_total",
+                "sdp_events_total",
+            ]
+            .map(|name| counter!(name)),
         }
     }
 }
@@ -133,13 +138,15 @@ pub(crate) struct LoopWaits {
     pub hits: u64,
     pub misses: u64,
     pub sleeps: u64,
+    pub events: u64,
 }
 
 impl LoopWaits {
     pub fn publish(&mut self) {
-        let Self { hits, misses, sleeps } = std::mem::take(self);
+        let Self { hits, misses, sleeps, events } = std::mem::take(self);
         let counters = TOTALS.get().into_iter().flat_map(|totals| &totals.loop_waits);
-        for (counter, count) in counters.zip([hits, misses, sleeps]).filter(|(_, count)| *count > 0)
+        for (counter, count) in
+            counters.zip([hits, misses, sleeps, events]).filter(|(_, count)| *count > 0)
         {
             counter.increment(count);
         }

@@ -6,7 +6,8 @@ use distrs::StudentsT;
 use serde::Serialize;
 
 use crate::client::Ends;
-use crate::report::Report;
+use crate::plan::LOAD_WRITE_SIZE;
+use crate::report::{Report, Work};
 use crate::resources::Footprint;
 use crate::units::{nanoseconds, three_digits};
 
@@ -22,6 +23,8 @@ pub enum Metric {
     CpuNsPerTransaction,
     CpuNsPerKib,
     Cores,
+    /// Notifications from the fabric, for each request, response and write of a load.
+    EventsPerMessage,
     /// At the end that has more, like the next three.
     ResidentBytesPerConnection,
     DescriptorsPerConnection,
@@ -46,6 +49,7 @@ impl Metric {
             Self::CpuNsPerTransaction => "CPU a transaction",
             Self::CpuNsPerKib => "CPU a KiB",
             Self::Cores => "CPU",
+            Self::EventsPerMessage => "events a message",
             Self::ResidentBytesPerConnection => "resident memory each",
             Self::DescriptorsPerConnection => "descriptors each",
             Self::ResidentGrowthBytes => "memory growth",
@@ -69,6 +73,7 @@ impl Metric {
             Self::ResidentBytesPerConnection | Self::ResidentGrowthBytes => {
                 format!("{} KiB", three_digits(value / 1024.0))
             }
+            Self::EventsPerMessage => format!("{value:.4}"),
             Self::DescriptorsPerConnection => format!("{value:.2}"),
             Self::DescriptorGrowth => format!("{value:.0}"),
         }
@@ -115,6 +120,12 @@ pub fn of_report(report: &Report) -> Sample {
             (Metric::TransactionsPerSecond, rate),
             (Metric::CpuNsPerTransaction, demand),
         ]),
+    }
+    if let Work::Transactions { transactions, load_bits_per_second, .. } = report.work {
+        let load_writes = load_bits_per_second * report.seconds / 8.0 / LOAD_WRITE_SIZE as f64;
+        let events = [report.events.local, report.events.remote].map(|end| end.completion_events);
+        let messages = 2.0 * transactions as f64 + load_writes;
+        sample.insert(Metric::EventsPerMessage, (events[0] as f64 + events[1] as f64) / messages);
     }
     sample
 }

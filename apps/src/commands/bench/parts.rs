@@ -370,12 +370,13 @@ impl Design {
         let many = format!("{rr} --connections 100");
         self.against_tcp("100 connections", rate, &many, AtLeast(10.0));
         self.against_tcp("100 connections", Metric::P99Ns, &many, AtMost(0.2));
-        self.against_tcp(
-            "beside 4 streams",
-            Metric::P99Ns,
-            &format!("{rr} --under-load 4"),
-            AtMost(0.2),
-        );
+        let loaded = format!("{rr} --under-load 4");
+        self.against_tcp("beside 4 streams", Metric::P99Ns, &loaded, AtMost(0.2));
+        for (title, arguments) in [("100 connections", many), ("beside 4 streams", loaded)] {
+            let (metric, probe) = (Metric::EventsPerMessage, Probe::Sdp(arguments));
+            let title = format!("{title}: {}", metric.label());
+            self.checks.push(Check { title, metric, probe, baselines: vec![], target: None });
+        }
         self.against_tcp("back to back", Metric::CpuNsPerTransaction, &rr, AtMost(0.1));
         let calm = format!("{rr} --rate 1000 -l {paced}");
         self.against_tcp("1,000 requests a second", Metric::Cores, &calm, AtMost(1.5));

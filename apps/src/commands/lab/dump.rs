@@ -1,12 +1,12 @@
 //! `sdp dump`: decode and audit a capture.
 
-use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufWriter, Read, Write};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use sdp_lab::dump::{self, Diagram, Kind, Record, Summary};
 
-use crate::program::say;
+use crate::program::{say, usage};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,14 +32,21 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let Some(path) = &args.file else {
-        let record = dump::decode_hex(&args.hex.join(" "))?;
+        let record = dump::decode_hex(&args.hex.join(" ")).map_err(|error| match error {
+            dump::Error::NotHex(_) => usage(error),
+            _ => error.into(),
+        })?;
         return if args.json { say(serde_json::to_string(&record)?) } else { say(record) };
     };
-    let (summary, first_violation) = match show(path, args) {
+    let (summary, first_violation) = match show(super::open(path)?, args) {
         // A reader such as `head` has seen enough. An audit must not pass for that.
         Err(error) if !args.check && is_broken_pipe(&error) => return Ok(()),
         outcome => outcome.with_context(|| path.display().to_string())?,
     };
+    if let Some(number) = args.connection {
+        let count = summary.connections;
+        ensure!((1..=count).contains(&number), "no connection {number}: the file has {count}");
+    }
     if args.check {
         if let Some(Record { frame, name, .. }) = first_violation {
             bail!(
@@ -61,10 +68,10 @@ fn is_broken_pipe(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(dump::Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-fn show(path: &Path, args: &Args) -> Result<(Summary, Option<Record>)> {
+fn show(input: impl Read, args: &Args) -> Result<(Summary, Option<Record>)> {
     let (mut out, mut diagram, mut first_violation) =
         (BufWriter::new(io::stdout().lock()), Diagram::default(), None);
-    let summary = dump::read(super::open(path)?, |record| {
+    let summary = dump::read(input, |record| {
         if record.kind == Kind::Violation {
             first_violation.get_or_insert_with(|| record.clone());
         }

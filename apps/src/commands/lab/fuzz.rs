@@ -33,16 +33,17 @@ pub struct Args {
     /// Where to save each failure as a script
     #[arg(long, value_name = "FOLDER", default_value = ".")]
     out: PathBuf,
-    /// The fabric: auto, shm or verbs
-    #[arg(long, default_value = "auto")]
-    transport: Transport,
+    /// The fabric: auto, shm or verbs [default: SDP_TRANSPORT, or else auto]
+    #[arg(long)]
+    transport: Option<Transport>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    let transport = super::transport(args.transport)?;
     let addresses = resolve(&args.host, args.port, None)?;
     let mut campaign =
         Campaign::new(*addresses.iter().find(|address| address.is_ipv4()).unwrap_or(&addresses[0]));
-    (campaign.transport, campaign.seed, campaign.time) = (args.transport, args.seed, args.time);
+    (campaign.transport, campaign.seed, campaign.time) = (transport, args.seed, args.time);
     campaign.conversations = args.count.unwrap_or(u64::MAX);
     campaign.scripts =
         args.script.iter().map(|path| super::read_script(path)).collect::<Result<_>>()?;

@@ -11,8 +11,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use sdp_lab::script::Script;
+use sockets_direct::Transport;
 
 use crate::program::usage;
+use crate::settings::fill;
 
 /// `-` is standard input.
 fn open(path: &Path) -> Result<Box<dyn Read>> {
@@ -20,6 +22,11 @@ fn open(path: &Path) -> Result<Box<dyn Read>> {
         return Ok(Box::new(io::stdin()));
     }
     Ok(Box::new(File::open(path).with_context(|| format!("cannot open {}", path.display()))?))
+}
+
+fn transport(mut flag: Option<Transport>) -> Result<Transport> {
+    fill(&mut flag, "SDP_TRANSPORT", str::parse)?;
+    Ok(flag.unwrap_or(Transport::Auto))
 }
 
 fn read_script(path: &Path) -> Result<Script> {

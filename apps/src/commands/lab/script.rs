@@ -24,9 +24,9 @@ pub struct Args {
     /// The address to listen on
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0", conflicts_with = "connect")]
     bind: IpAddr,
-    /// The fabric: auto, shm or verbs
-    #[arg(long, default_value = "auto")]
-    transport: Transport,
+    /// The fabric: auto, shm or verbs [default: SDP_TRANSPORT, or else auto]
+    #[arg(long)]
+    transport: Option<Transport>,
     /// Print every message
     #[arg(long, short)]
     verbose: bool,
@@ -37,13 +37,14 @@ fn address(text: &str) -> Result<SocketAddr> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    let transport = super::transport(args.transport)?;
     let scripts =
         args.files.iter().map(|path| super::read_script(path)).collect::<Result<Vec<_>>>()?;
     let mut venue = match args.connect {
-        Some(address) => Venue::connect(address, args.transport),
+        Some(address) => Venue::connect(address, transport),
         None => {
             let address = SocketAddr::new(args.bind, args.listen.unwrap_or(0));
-            let venue = Venue::listen(address, args.transport)
+            let venue = Venue::listen(address, transport)
                 .with_context(|| format!("cannot listen on {address}"))?;
             note(format_args!("listening on {}", venue.address()));
             venue

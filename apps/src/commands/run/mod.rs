@@ -14,6 +14,8 @@ use std::{env, path};
 
 use anyhow::Result;
 use clap::ValueEnum;
+use sdp_fabric::Kind;
+use sockets_direct::Builder;
 
 use crate::program::{note, printable, say, usage};
 
@@ -25,6 +27,8 @@ enum Rule {
     Sdp,
     /// Listen on SDP and TCP; connect over SDP, or else over TCP
     Both,
+    /// Only TCP, except for SDP's own address families
+    Tcp,
 }
 
 #[derive(clap::Args)]
@@ -55,6 +59,8 @@ pub fn run(args: &Args, embedded: &[u8]) -> Result<()> {
     let Some((program, arguments)) = args.command.split_first() else {
         return say(library.display());
     };
+    // Under `upgrade` a bad setting would only keep connections on TCP.
+    Builder::new().tuning(Kind::Shm).map_err(usage)?;
     let mut preload = library.into_os_string();
     if let Some(others) = env::var_os("LD_PRELOAD").filter(|others| !others.is_empty()) {
         preload.extend([":".as_ref(), others.as_os_str()]);
@@ -63,6 +69,10 @@ pub fn run(args: &Args, embedded: &[u8]) -> Result<()> {
     command.args(arguments).env("LD_PRELOAD", preload);
     if let Some(file) = &args.config {
         File::open(file)
+            .and_then(|opened| match opened.metadata()?.is_dir() {
+                true => Err(ErrorKind::IsADirectory.into()),
+                false => Ok(()),
+            })
             .map_err(|error| usage(format!("cannot read {}: {error}", file.display())))?;
         command.env("LIBSDP_CONFIG_FILE", path::absolute(file)?);
         for overriding in ["SDP_USE", "SIMPLE_LIBSDP", "ALWAYS_USE_SDP"] {

@@ -40,7 +40,13 @@ pub enum Error {
     NotHex(String),
     /// The bytes are no message.
     #[error("not an SDP message: {0}")]
-    NotMessage(#[from] ParseError),
+    NotMessage(ParseError),
+}
+
+impl From<ParseError> for Error {
+    fn from(error: ParseError) -> Self {
+        Self::NotMessage(error)
+    }
 }
 
 /// Reads a pcap or pcapng file, and gives each record to `emit`, violations included.

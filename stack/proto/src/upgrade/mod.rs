@@ -48,7 +48,8 @@ pub enum Writing {
     Wait,
 }
 
-/// Something that the driver must do, in the order given.
+/// Something that the driver must do, in the order given. It is exhaustive on purpose: a driver that
+/// ignored one would lose bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Duty {
     /// Queue it on the control stream. The drained bytes follow a `Return`.

@@ -5,6 +5,7 @@ pub const MAX_RETURNED: u32 = 16 << 20;
 
 /// A message on the control stream: a tag, then a little-endian 32-bit value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Signal {
     /// "I am watching the SDP stream too. Switch when you like."
     Ready,

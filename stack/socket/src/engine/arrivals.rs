@@ -55,7 +55,7 @@ impl Engine {
     #[inline(always)]
     fn handle_message(&mut self, head: &Head, arrival: Arrival) -> Result<(), Failure> {
         let header = Header::parse(head, arrival.len).map_err(Violation::from)?;
-        let Receipt { fills_sink, event } = self.state.protocol.handle_received(&header)?;
+        let Receipt { fills_sink, event, .. } = self.state.protocol.handle_received(&header)?;
         self.state.stats.messages_received.count(header.body.mid());
         let payload_len = header.payload_len as usize;
         if payload_len > 0 && arrival.brief {

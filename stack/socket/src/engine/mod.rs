@@ -188,6 +188,7 @@ impl Engine {
     }
 
     /// Shifts the sequence numbers, as [`Connection::renumber`] does, while no message is under way.
+    #[doc(hidden)]
     pub fn renumber(&mut self, sent: u32, received: u32) {
         self.state.protocol.renumber(sent, received);
         if let Some(MSeq(latest)) = &mut self.state.latest_payload {

@@ -70,11 +70,6 @@ impl Engine {
         self.state.urgent.mark == Some(0)
     }
 
-    /// Whether the urgent byte is left in the stream.
-    pub fn urgent_inline(&self) -> bool {
-        self.state.urgent.inline
-    }
-
     /// Leaves the urgent byte in the stream, or takes it out.
     pub fn set_urgent_inline(&mut self, inline: bool) {
         self.state.urgent.inline = inline;

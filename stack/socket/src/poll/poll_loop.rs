@@ -131,6 +131,11 @@ impl<T> PollLoop<T> {
         self.entries.is_empty()
     }
 
+    /// The events taken so far from the completion queues that its streams share on `verbs`.
+    pub fn completion_events(&self) -> u64 {
+        self.remote.group.queues.events()
+    }
+
     /// Adds a source that waits for `READ`.
     pub fn add(&mut self, source: impl Into<Source>, value: T) -> io::Result<Key> {
         let (source, interest) = (source.into(), Readiness::READ);
@@ -426,7 +431,9 @@ impl<T> PollLoop<T> {
         handler: &mut Handler<'_, T>,
     ) -> io::Result<usize> {
         if data == GROUP {
+            let before = self.completion_events();
             self.remote.group.queues.answer();
+            self.waits.events += self.completion_events() - before;
         }
         let key = Key { index: data as u32, generation: (data >> 32) as u32 };
         let Some(entry) = self.entry(key) else { return Ok(0) };
