@@ -89,6 +89,16 @@ pub trait Carrier: Any + Send + Sync {
         false
     }
 
+    /// A read, if it is a plain and easy one. With zero, nothing has happened.
+    fn read_quickly(&self, _: &Socket, _into: &mut [u8]) -> usize {
+        0
+    }
+
+    /// The same for a write, which is whole or not at all.
+    fn write_quickly(&self, _from: &[u8]) -> bool {
+        false
+    }
+
     /// Of `flags`, MSG_PEEK and MSG_OOB are for the carrier. No slice is empty.
     fn recv(&self, _: &Socket, _fd: RawFd, _: &mut [IoSliceMut], _flags: c_int) -> Outcome<usize> {
         Err(Stop::Kernel)

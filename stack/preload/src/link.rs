@@ -115,16 +115,34 @@ impl Carrier for Link {
     }
 
     #[inline]
-    fn recv(&self, _: &Socket, _: RawFd, into: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
-        let mut stream = &self.stream;
-        Ok(match into {
-            _ if flags & (libc::MSG_PEEK | libc::MSG_OOB) != 0 => self.recv_specially(into, flags),
-            [only] => stream.read(only),
-            _ => stream.read_vectored(into),
-        }?)
+    fn read_quickly(&self, socket: &Socket, into: &mut [u8]) -> usize {
+        let len = self.stream.read_express(into);
+        socket.note_backlog(|| self.stream.has_backlog());
+        len
     }
 
     #[inline]
+    fn write_quickly(&self, from: &[u8]) -> bool {
+        self.stream.write_express(from)
+    }
+
+    fn recv(
+        &self,
+        socket: &Socket,
+        _: RawFd,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Outcome<usize> {
+        let mut stream = &self.stream;
+        let outcome = match into {
+            _ if flags & (libc::MSG_PEEK | libc::MSG_OOB) != 0 => self.recv_specially(into, flags),
+            [only] => stream.read(only),
+            _ => stream.read_vectored(into),
+        };
+        socket.note_backlog(|| stream.has_backlog());
+        Ok(outcome?)
+    }
+
     fn send(&self, _: &Socket, _: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
         crate::wait::note_send();
         let mut stream = &self.stream;

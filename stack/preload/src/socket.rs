@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::carrier::{Carrier, Direction, Events};
 use crate::config::Use;
 use crate::epoll::Watch;
 use crate::guard::{Outcome, Stop, lock};
-use crate::kernel;
+use crate::{kernel, table};
 
 pub type SharedCarrier = Arc<Box<dyn Carrier>>;
 
@@ -27,9 +27,8 @@ pub struct Socket {
     carrier: ArcSwapOption<Box<dyn Carrier>>,
     /// The same, once it is there for good. That makes it much cheaper to reach.
     lasting_carrier: OnceLock<SharedCarrier>,
-    /// The latest read left bytes behind on SDP, so a poll for input need not ask the carrier,
-    /// which sets this under its lock.
-    has_backlog: AtomicBool,
+    /// Its first descriptor, whose place in the table says whether reads have left bytes behind.
+    home: AtomicI32,
     nonblocking: AtomicBool,
     /// Another process has it too, and may change O_NONBLOCK.
     shared: AtomicBool,
@@ -72,7 +71,7 @@ impl Socket {
             asked_for_sdp,
             carrier: ArcSwapOption::empty(),
             lasting_carrier: OnceLock::new(),
-            has_backlog: AtomicBool::new(false),
+            home: AtomicI32::new(-1),
             nonblocking: AtomicBool::new(nonblocking),
             shared: AtomicBool::new(false),
             may_time_out: AtomicBool::new(false),
@@ -93,6 +92,11 @@ impl Socket {
 
     pub fn carrier(&self) -> Guard<Option<SharedCarrier>> {
         self.carrier.load()
+    }
+
+    #[inline(always)]
+    pub fn lasting_carrier(&self) -> Option<&dyn Carrier> {
+        self.lasting_carrier.get().map(|carrier| &***carrier)
     }
 
     /// Gives [`Stop::Kernel`] if there is no carrier.
@@ -129,7 +133,7 @@ impl Socket {
 
     /// Makes every epoll set and every sleeping thread look again at where its events come from.
     pub fn rerouted(&self) {
-        self.set_backlog(false);
+        self.note_backlog(|| false);
         let state = lock(&self.state);
         let (watches, sleepers) = (state.watches.clone(), state.sleepers.clone());
         drop(state);
@@ -137,14 +141,14 @@ impl Socket {
         sleepers.into_iter().for_each(Waker::wake);
     }
 
+    /// Call after each read, so that a poll for input need not ask the carrier while bytes are left.
     #[inline(always)]
-    pub fn has_backlog(&self) -> bool {
-        self.has_backlog.load(Relaxed)
-    }
-
-    #[inline(always)]
-    pub fn set_backlog(&self, has_backlog: bool) {
-        self.has_backlog.store(has_backlog, Relaxed);
+    pub fn note_backlog(&self, has_backlog: impl Fn() -> bool) {
+        let (home, is_left) = (self.home.load(Relaxed), has_backlog());
+        // Another thread may have read the rest meanwhile, and have found nothing to change.
+        if table::set_backlog(home, self, is_left) && is_left && !has_backlog() {
+            table::set_backlog(home, self, false);
+        }
     }
 
     /// Whether O_NONBLOCK is set.
@@ -178,7 +182,7 @@ impl Socket {
     }
 
     pub fn mark_shared(&self) {
-        self.set_backlog(false);
+        self.note_backlog(|| false);
         self.shared.store(true, Relaxed);
     }
 
@@ -225,6 +229,7 @@ impl Socket {
     }
 
     pub fn add_descriptor(&self, fd: RawFd) {
+        let _ = self.home.compare_exchange(-1, fd, Relaxed, Relaxed);
         lock(&self.state).descriptors.push(fd);
     }
 

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU8};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
 
 use arc_swap::ArcSwapOption;
 
@@ -33,6 +33,8 @@ pub enum Kind {
 struct Slot {
     kind: AtomicU8,
     entry: ArcSwapOption<Entry>,
+    /// The address of the entry's socket, plus one while that is known to have bytes to read.
+    backlog: AtomicUsize,
 }
 
 /// Each page is twice as long as the one before it, and is made when it is first needed.
@@ -84,6 +86,21 @@ pub fn is_tracked(fd: RawFd) -> bool {
     matches!(kind(fd), Kind::Socket | Kind::Epoll)
 }
 
+#[inline(always)]
+pub fn has_backlog(fd: RawFd) -> bool {
+    slot(fd).is_some_and(|slot| slot.backlog.load(Relaxed) & 1 == 1)
+}
+
+/// True if that is a change, which it never is unless `fd` still stands for `socket`.
+#[inline(always)]
+pub fn set_backlog(fd: RawFd, socket: &Socket, has_backlog: bool) -> bool {
+    let new = ptr::from_ref(socket).addr() | usize::from(has_backlog);
+    slot(fd).is_some_and(|Slot { backlog, .. }| {
+        backlog.load(Relaxed) == new ^ 1
+            && backlog.compare_exchange(new ^ 1, new, SeqCst, Relaxed).is_ok()
+    })
+}
+
 pub fn get(fd: RawFd) -> Option<Entry> {
     slot(fd)?.entry.load().as_deref().cloned()
 }
@@ -128,6 +145,7 @@ pub fn remove(fd: RawFd) {
 pub fn mark_private(fd: RawFd) {
     // An entry that is left over must not be dropped here, under the stack's locks.
     if let Some(slot) = new_slot(fd) {
+        slot.backlog.store(0, SeqCst);
         std::mem::forget(slot.entry.swap(None));
         slot.kind.store(Kind::Private as u8, Release);
     }
@@ -135,6 +153,9 @@ pub fn mark_private(fd: RawFd) {
 
 fn replace(fd: RawFd, kind: Kind, entry: Option<Entry>) {
     let Some(slot) = new_slot(fd) else { return };
+    let socket =
+        if let Some(Entry::Socket(socket)) = &entry { Arc::as_ptr(socket) } else { ptr::null() };
+    slot.backlog.store(socket.addr(), SeqCst);
     let old = slot.entry.swap(entry.map(Arc::new));
     slot.kind.store(kind as u8, Release);
     if let Some(Entry::Socket(socket)) = old.as_deref() {

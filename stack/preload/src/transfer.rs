@@ -73,33 +73,12 @@ pub fn send_now(socket: &Socket, fd: RawFd, from: &[IoSlice], flags: c_int) -> O
     }
 }
 
-#[inline(always)]
 pub fn recv(
-    socket: &Arc<Socket>,
-    fd: RawFd,
-    into: &mut [IoSliceMut],
-    flags: c_int,
-    progress: &mut Progress,
-) -> Outcome<usize> {
-    let mut first = None;
-    if flags & (MSG_ERRQUEUE | MSG_WAITALL) == 0 {
-        match socket.carried(|carrier| carrier.recv(socket, fd, into, flags)) {
-            Ok(len) => return Ok(len),
-            Err(stop) => first = Some(Err(stop)),
-        }
-    }
-    keep_receiving(socket, fd, into, flags, progress, first)
-}
-
-/// `first` is the outcome of a try that has been made.
-#[inline(never)]
-fn keep_receiving(
     socket: &Arc<Socket>,
     fd: RawFd,
     mut into: &mut [IoSliceMut],
     flags: c_int,
     progress: &mut Progress,
-    mut first: Option<Outcome<usize>>,
 ) -> Outcome<usize> {
     if flags & MSG_ERRQUEUE != 0 {
         return Err(Stop::Kernel);
@@ -109,10 +88,10 @@ fn keep_receiving(
         IoSliceMut::advance_slices(&mut into, progress.done);
     }
     loop {
-        let outcome = first.take().unwrap_or_else(|| match progress.done {
+        let outcome = match progress.done {
             0 => socket.carried(|carrier| carrier.recv(socket, fd, into, flags)),
             _ => recv_now(socket, fd, into, flags),
-        });
+        };
         match outcome {
             Ok(len @ 1..) if flags & (MSG_WAITALL | MSG_PEEK | MSG_OOB) == MSG_WAITALL => {
                 blocked.progressed();
@@ -167,43 +146,22 @@ fn peek_all(
     len
 }
 
-#[inline(always)]
 pub fn send(
-    socket: &Arc<Socket>,
-    fd: RawFd,
-    from: &mut [IoSlice],
-    flags: c_int,
-    progress: &mut Progress,
-) -> Outcome<usize> {
-    let mut first = None;
-    if let ([only], 0) = (&*from, progress.done) {
-        match socket.carried(|carrier| carrier.send(socket, fd, from, flags)) {
-            Ok(len) if len == only.len() => return Ok(len),
-            outcome => first = Some(outcome),
-        }
-    }
-    keep_sending(socket, fd, from, flags, progress, first)
-}
-
-/// `first` is the outcome of a try that has been made.
-#[inline(never)]
-fn keep_sending(
     socket: &Arc<Socket>,
     fd: RawFd,
     mut from: &mut [IoSlice],
     flags: c_int,
     progress: &mut Progress,
-    mut first: Option<Outcome<usize>>,
 ) -> Outcome<usize> {
     let mut blocked = Blocked::new(socket, fd, Direction::Out, progress.done > 0);
     if progress.done > 0 {
         IoSlice::advance_slices(&mut from, progress.done);
     }
     let stop = loop {
-        let outcome = first.take().unwrap_or_else(|| match progress.done {
+        let outcome = match progress.done {
             0 => socket.carried(|carrier| carrier.send(socket, fd, from, flags)),
             _ => send_now(socket, fd, from, flags),
-        });
+        };
         match outcome {
             Ok(len) => {
                 blocked.progressed();

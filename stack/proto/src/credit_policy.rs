@@ -56,7 +56,7 @@ pub struct StandardRule;
 const BATCH: u32 = 4;
 
 impl CreditPolicy for StandardRule {
-    #[inline]
+    #[inline(always)]
     fn update_due(&self, view: &CreditView) -> bool {
         let &CreditView { own, peer, posted, .. } = view;
         let acceptor = view.role == Role::Acceptor;

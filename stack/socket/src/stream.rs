@@ -355,6 +355,18 @@ impl SdpStream {
             .call(|engine| engine.link().shm().into_iter().for_each(|shm| shm.set_window(window)))
     }
 
+    /// A read by the short path alone. With zero, nothing has happened.
+    #[inline(always)]
+    pub fn read_express(&self, into: &mut [u8]) -> usize {
+        self.connection.read_express(into)
+    }
+
+    /// A whole write by the short path alone. With false, nothing has happened.
+    #[inline(always)]
+    pub fn write_express(&self, bytes: &[u8]) -> bool {
+        self.connection.write_express(bytes)
+    }
+
     /// True if the latest call was a read that is known to have left bytes behind. It takes no lock.
     #[inline]
     pub fn has_backlog(&self) -> bool {

@@ -216,10 +216,12 @@ impl Inbox {
 
     #[inline(always)]
     fn read_ahead(&self, mapping: &Mapping, record: Record) {
-        let mut ahead = READ_AHEAD;
-        while ahead < READ_AHEAD + record.size {
-            mapping.prefetch(self.next.offset(ahead));
-            ahead += LINE;
+        // At the end of a lap this runs past the ring, which a prefetch may do.
+        let start = self.next.offset(READ_AHEAD);
+        let mut line = start;
+        while line < start + record.size {
+            mapping.prefetch(line);
+            line += LINE;
         }
     }
 

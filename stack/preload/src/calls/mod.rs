@@ -14,6 +14,7 @@ mod options;
 mod passing;
 mod poll;
 mod receive;
+mod select;
 mod send;
 mod splice;
 mod stdio;
@@ -25,7 +26,7 @@ use std::sync::Arc;
 use libc::iovec;
 use smallvec::SmallVec;
 
-use crate::carrier::{Direction, Exit};
+use crate::carrier::{Carrier, Direction, Exit};
 use crate::guard::{self, Outcome, Stop};
 use crate::socket::Socket;
 use crate::table::{self, Kind};
@@ -44,13 +45,9 @@ fn fail<T: From<i8>>(code: c_int) -> T {
 
 /// Runs `ours` inside the library. `None` leaves the call to the kernel.
 #[inline(always)]
-#[allow(clippy::redundant_closure, reason = "a call through `&mut` would not be inlined")]
 fn attempt<T: From<i8>>(mut ours: impl FnMut() -> Outcome<T>) -> Option<T> {
     loop {
-        match guard::enter(
-            #[inline(always)]
-            || ours(),
-        ) {
+        match guard::enter(&mut ours) {
             Ok(result) => return Some(result),
             Err(Stop::Errno(code)) => return Some(fail(code)),
             Err(Stop::Kernel) => return None,
@@ -84,8 +81,32 @@ fn after(fd: c_int, work: impl FnOnce(&Arc<Socket>)) {
     }
 }
 
-/// A call that moves bytes on `fd`. With MSG_PEEK among `flags`, none leave the stream.
+/// Offers a call with one buffer to the stream's short path, which costs less than [`transfer`] does
+/// around it. With `None`, nothing has happened.
 #[inline(always)]
+fn quickly(
+    (fd, start, len): (c_int, *const c_void, usize),
+    work: impl FnOnce(&Socket, &dyn Carrier) -> usize,
+) -> Option<isize> {
+    if table::kind(fd) != Kind::Socket || !is_slice(start, len) {
+        return None;
+    }
+    cancel::point();
+    let mut count = 0;
+    let _ = guard::enter(
+        #[inline(always)]
+        || {
+            table::with_socket(fd, |socket| {
+                count = socket.lasting_carrier().map_or(0, |carrier| work(socket, carrier));
+                Ok(())
+            })
+        },
+    );
+    (count > 0).then_some(count as isize)
+}
+
+/// A call that moves bytes on `fd`. With MSG_PEEK among `flags`, none leave the stream.
+#[inline(never)]
 fn transfer(
     (fd, direction, flags): (c_int, Direction, c_int),
     mut ours: impl FnMut(&Arc<Socket>, &mut Progress) -> Outcome<usize>,
@@ -96,20 +117,11 @@ fn transfer(
     }
     cancel::point();
     let (mut progress, mut is_carried) = (Progress::default(), false);
-    let carried = attempt(
-        #[inline(always)]
-        || {
-            table::with_socket(
-                fd,
-                #[inline(always)]
-                |socket| {
-                    let outcome = ours(socket, &mut progress).map(|count| count as isize);
-                    is_carried = outcome == Err(Stop::Kernel) && socket.carried(|_| Ok(())).is_ok();
-                    outcome
-                },
-            )
-        },
-    );
+    let carried = on_socket(fd, |socket| {
+        let outcome = ours(socket, &mut progress).map(|count| count as isize);
+        is_carried = outcome == Err(Stop::Kernel) && socket.carried(|_| Ok(())).is_ok();
+        outcome
+    });
     carried.unwrap_or_else(|| {
         let count = real();
         if is_carried {

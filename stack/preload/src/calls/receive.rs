@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
-use super::{__chk_fail, is_carried, is_slice, passing, slices, transfer};
+use super::{__chk_fail, is_carried, passing, quickly, slices, transfer};
 use crate::carrier::Direction::In;
 use crate::guard::Outcome;
 use crate::real;
@@ -18,7 +18,7 @@ use crate::wait::Deadline;
 /// The most that one call with MSG_TRUNC discards.
 const LONGEST_DISCARD: usize = 1 << 20;
 
-#[inline(never)]
+#[inline(always)]
 unsafe fn scatter(
     socket: &Arc<Socket>,
     fd: c_int,
@@ -55,34 +55,22 @@ unsafe fn into_buffer(
     flags: c_int,
     real: impl FnOnce() -> isize,
 ) -> isize {
-    transfer(
-        (fd, In, flags),
-        #[inline(always)]
-        |socket, progress| fill(socket, fd, (buffer, len), flags, progress),
-        real,
-    )
+    read_quickly(fd, buffer, len, flags).unwrap_or_else(|| {
+        let vector = iovec { iov_base: buffer, iov_len: len };
+        let ours =
+            |socket: &_, progress: &mut _| scatter(socket, fd, (&vector, 1), flags, progress);
+        transfer((fd, In, flags), ours, real)
+    })
 }
 
-/// As [`scatter`], without the cost of a list.
 #[inline(always)]
-unsafe fn fill(
-    socket: &Arc<Socket>,
-    fd: c_int,
-    (buffer, len): (*mut c_void, usize),
-    flags: c_int,
-    progress: &mut Progress,
-) -> Outcome<usize> {
-    if flags & libc::MSG_TRUNC != 0 || !is_slice(buffer, len) {
-        return scatter(
-            socket,
-            fd,
-            (&iovec { iov_base: buffer, iov_len: len }, 1),
-            flags,
-            progress,
-        );
+unsafe fn read_quickly(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> Option<isize> {
+    if flags & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) != 0 {
+        return None;
     }
-    let into = IoSliceMut::new(slice::from_raw_parts_mut(buffer.cast(), len));
-    stream::recv(socket, fd, &mut [into], flags, progress)
+    quickly((fd, buffer, len), |socket, carrier| {
+        carrier.read_quickly(socket, slice::from_raw_parts_mut(buffer.cast(), len))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -109,13 +97,18 @@ unsafe extern "C-unwind" fn recvfrom(
     from: *mut sockaddr,
     from_len: *mut socklen_t,
 ) -> isize {
-    let ours = |socket: &_, progress: &mut _| {
-        let count = fill(socket, fd, (buffer, len), flags, progress)?;
-        // A stream names no sender.
+    let name_no_sender = || {
         if !from.is_null() && !from_len.is_null() {
             *from_len = 0;
         }
-        Ok(count)
+    };
+    if let Some(count) = read_quickly(fd, buffer, len, flags) {
+        name_no_sender();
+        return count;
+    }
+    let vector = iovec { iov_base: buffer, iov_len: len };
+    let ours = |socket: &_, progress: &mut _| {
+        scatter(socket, fd, (&vector, 1), flags, progress).inspect(|_| name_no_sender())
     };
     transfer((fd, In, flags), ours, || real::recvfrom(fd, buffer, len, flags, from, from_len))
 }

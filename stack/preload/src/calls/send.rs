@@ -7,15 +7,16 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
-use super::{connections, fail, is_carried, is_slice, passing, slices, transfer};
+use super::{connections, fail, is_carried, passing, quickly, slices, transfer};
+use crate::carrier::Carrier;
 use crate::carrier::Direction::Out;
 use crate::guard::Outcome;
-use crate::real;
 use crate::socket::Socket;
 use crate::table::{self, Kind};
 use crate::transfer::{self as stream, Progress};
+use crate::{real, wait};
 
-#[inline(never)]
+#[inline(always)]
 unsafe fn gather(
     socket: &Arc<Socket>,
     fd: c_int,
@@ -35,17 +36,20 @@ unsafe fn from_buffer(
     flags: c_int,
     real: impl FnOnce() -> isize,
 ) -> isize {
+    let write = |_: &_, carrier: &dyn Carrier| {
+        let is_done = carrier.write_quickly(slice::from_raw_parts(buffer.cast(), len));
+        if is_done { len } else { 0 }
+    };
+    if flags & libc::MSG_OOB == 0
+        && let Some(count) = quickly((fd, buffer, len), write)
+    {
+        wait::note_send();
+        return count;
+    }
+    let vector = iovec { iov_base: buffer.cast_mut(), iov_len: len };
     transfer(
         (fd, Out, 0),
-        #[inline(always)]
-        |socket, progress| {
-            if !is_slice(buffer, len) {
-                let vector = iovec { iov_base: buffer.cast_mut(), iov_len: len };
-                return gather(socket, fd, (&vector, 1), flags, progress);
-            }
-            let from = IoSlice::new(slice::from_raw_parts(buffer.cast(), len));
-            stream::send(socket, fd, &mut [from], flags, progress)
-        },
+        |socket, progress| gather(socket, fd, (&vector, 1), flags, progress),
         real,
     )
 }

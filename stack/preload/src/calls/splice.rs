@@ -132,7 +132,7 @@ fn on_pipe(
             outcome => return Ok(outcome?),
         }
         let mut entry = [pollfd { fd, events, revents: 0 }];
-        match poll::poll(&mut entry, &mut Deadline::after(None), None, &mut true) {
+        match poll::poll(&mut entry, &mut Deadline::after(None), None, &mut poll::Call::Begun) {
             Err(Stop::Errno(libc::EINTR)) if signals::caught(None) == Caught::Restarting => {
                 return Err(Stop::Restart);
             }

@@ -125,7 +125,7 @@ impl Bypass {
             self.state.drained(self.drained.len() - before)?;
             self.note_end(outcome.map(|_| 0));
         } else if self.state.reading() == Reading::Sdp
-            && stream.poll_ready(Readiness::all()).contains(Readiness::READ_CLOSED)
+            && stream.poll_ready(Readiness::READ).contains(Readiness::READ_CLOSED)
         {
             self.note_end(stream.peek(&mut [0]));
         }

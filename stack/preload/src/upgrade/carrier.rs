@@ -32,6 +32,7 @@ impl Upgrade {
     /// For the common cases, in which the move stays as it is. With `None`, `work` has done nothing.
     #[inline(always)]
     fn steadily<T>(&self, work: impl FnOnce(&mut Bypass) -> Option<T>) -> Option<T> {
+        // Only the process that drives the move has a bypass, so there is nothing to claim.
         if !self.0.has_bypass() {
             return None;
         }
@@ -46,27 +47,65 @@ impl Upgrade {
         self.0.with(|state| Some(work(state.bypass.as_mut()?, &state.ledger)))
     }
 
-    #[inline(never)]
     fn transfer(
         &self,
         direction: Direction,
         work: impl FnOnce(&mut State) -> Option<Outcome<usize>>,
     ) -> Outcome<usize> {
+        self.0.claim();
         self.0.with(|state| {
             let outcome = work(state).unwrap_or(Err(Stop::Kernel));
             state.in_kernel[direction as usize] += u32::from(outcome == Err(Stop::Kernel));
             outcome
         })
     }
+}
 
-    #[inline(never)]
-    fn send_in_general(
+/// At most the first `most` bytes of `slices`.
+fn shortened<'a>(slices: &'a [IoSlice], mut most: usize) -> SmallVec<[IoSlice<'a>; 4]> {
+    let shorten = |slice: &'a IoSlice| {
+        let len = slice.len().min(most);
+        most -= len;
+        (len > 0).then(|| IoSlice::new(&slice[..len]))
+    };
+    slices.iter().map_while(shorten).collect()
+}
+
+impl Carrier for Upgrade {
+    fn is_for_good(&self) -> bool {
+        true
+    }
+
+    fn read_quickly(&self, socket: &Socket, into: &mut [u8]) -> usize {
+        self.steadily(|bypass| Some(bypass.read_quickly(socket, into))).unwrap_or(0)
+    }
+
+    fn write_quickly(&self, from: &[u8]) -> bool {
+        self.steadily(|bypass| Some(bypass.write_quickly(from))) == Some(true)
+    }
+
+    fn excuse(&self) -> Option<String> {
+        self.0.excuse()
+    }
+
+    fn recv(
         &self,
         socket: &Socket,
-        fd: RawFd,
-        from: &[IoSlice],
+        _: RawFd,
+        into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Outcome<usize> {
+        self.transfer(Direction::In, |state| {
+            state.invite();
+            let bypass = state.bypass.as_mut().filter(|_| flags & libc::MSG_OOB == 0)?;
+            Some(bypass.recv(socket, &state.ledger, into, flags))
+        })
+    }
+
+    fn send(&self, socket: &Socket, fd: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
+        if flags & libc::MSG_OOB != 0 {
+            self.0.pin("it carries urgent data");
+        }
         let mut ration = None;
         let outcome = self.transfer(Direction::Out, |state| {
             if let Some(bypass) = &mut state.bypass
@@ -90,64 +129,6 @@ impl Upgrade {
         self.0.passed(socket, Direction::Out, sent.unwrap_or(0));
         sent
     }
-}
-
-/// At most the first `most` bytes of `slices`.
-fn shortened<'a>(slices: &'a [IoSlice], mut most: usize) -> SmallVec<[IoSlice<'a>; 4]> {
-    let shorten = |slice: &'a IoSlice| {
-        let len = slice.len().min(most);
-        most -= len;
-        (len > 0).then(|| IoSlice::new(&slice[..len]))
-    };
-    slices.iter().map_while(shorten).collect()
-}
-
-impl Carrier for Upgrade {
-    fn is_for_good(&self) -> bool {
-        true
-    }
-
-    fn excuse(&self) -> Option<String> {
-        self.0.excuse()
-    }
-
-    fn recv(
-        &self,
-        socket: &Socket,
-        _: RawFd,
-        into: &mut [IoSliceMut],
-        flags: c_int,
-    ) -> Outcome<usize> {
-        self.0.claim();
-        if let ([only], 0) = (&mut *into, flags & (libc::MSG_OOB | libc::MSG_PEEK))
-            && let Some(len) = self.steadily(|bypass| {
-                let len = bypass.read_steadily(only)?;
-                socket.set_backlog(bypass.data.stream.has_backlog());
-                Some(len)
-            })
-        {
-            return if len > 0 { Ok(len) } else { Err(AGAIN) };
-        }
-        self.transfer(Direction::In, |state| {
-            socket.set_backlog(false);
-            state.invite();
-            let bypass = state.bypass.as_mut().filter(|_| flags & libc::MSG_OOB == 0)?;
-            Some(bypass.recv(socket, &state.ledger, into, flags))
-        })
-    }
-
-    fn send(&self, socket: &Socket, fd: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
-        if flags & libc::MSG_OOB != 0 {
-            self.0.pin("it carries urgent data");
-        }
-        self.0.claim();
-        if let [only] = from
-            && let Some(len) = self.steadily(|bypass| bypass.write_steadily(only))
-        {
-            return if len > 0 { Ok(len) } else { Err(AGAIN) };
-        }
-        self.send_in_general(socket, fd, from, flags)
-    }
 
     fn splits(&self, fd: RawFd, len: usize) -> bool {
         self.0.claim();
@@ -164,7 +145,7 @@ impl Carrier for Upgrade {
     }
 
     fn poll(&self, _: &Socket, interest: Events) -> Events {
-        self.steadily(|bypass| bypass.poll_steadily(interest))
+        self.steadily(|bypass| bypass.poll_quickly(interest))
             .or_else(|| self.bypassed(|bypass, ledger| bypass.poll(ledger, interest)))
             .unwrap_or_default()
     }

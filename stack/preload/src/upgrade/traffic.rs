@@ -1,7 +1,7 @@
 //! The program's calls on a connection that has a bypass.
 
 use std::ffi::c_int;
-use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::io::{IoSlice, IoSliceMut, Write};
 use std::os::fd::AsRawFd;
 use std::task::Waker;
 
@@ -48,43 +48,32 @@ impl Bypass {
         Ok(())
     }
 
-    /// Zero if it would block. `None` for whatever may change the move, which the data stream will
-    /// say again.
+    /// See [`Carrier::read_quickly`]. Like the next two, it leaves the move as it is.
     #[inline(always)]
-    pub fn read_steadily(&mut self, into: &mut [u8]) -> Option<usize> {
+    pub fn read_quickly(&mut self, socket: &Socket, into: &mut [u8]) -> usize {
         if !self.is_steady() {
-            return None;
+            return 0;
         }
-        match (&self.data.stream).read(into) {
-            Ok(len @ 1..) => Some(self.note_read(len)),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Some(0),
-            _ => None,
-        }
+        let len = self.data.read_quickly(socket, into);
+        self.note_read(len)
     }
 
-    /// As [`read_steadily`](Self::read_steadily).
     #[inline(always)]
-    pub fn write_steadily(&mut self, from: &[u8]) -> Option<usize> {
-        if self.state.writing() != Writing::Sdp {
-            return None;
+    pub fn write_quickly(&mut self, from: &[u8]) -> bool {
+        let is_done = self.state.writing() == Writing::Sdp && self.data.write_quickly(from);
+        if is_done {
+            self.state.wrote(from.len());
         }
-        crate::wait::note_send();
-        match (&self.data.stream).write(from) {
-            Ok(len) => {
-                self.state.wrote(len);
-                Some(len)
-            }
-            Err(error) => (error.kind() == ErrorKind::WouldBlock).then_some(0),
-        }
+        is_done
     }
 
     /// `None` unless only input is asked about, and nothing else is to be said.
     #[inline(always)]
-    pub fn poll_steadily(&self, interest: Events) -> Option<Events> {
+    pub fn poll_quickly(&self, interest: Events) -> Option<Events> {
         if interest.intersects(Events::OUT) || !self.is_steady() || self.state.peer_has_finished() {
             return None;
         }
-        match self.data.stream.poll_ready(Readiness::READ) {
+        match self.data.stream.poll_ready(Readiness::READ) - Readiness::WRITE {
             Readiness::READ => Some(Events::IN),
             ready => ready.is_empty().then(Events::empty),
         }

@@ -47,13 +47,11 @@ fn look(fds: &mut [pollfd], is_first: bool) -> Look {
     let mut look = Look::default();
     for entry in fds {
         let (interest, fd) = (interest(entry), entry.fd);
-        let known = table::with_socket(fd, |socket| {
-            if socket.has_backlog() && interest.is_only_input() {
-                Ok(Events::IN)
-            } else {
-                look.ask_carrier(socket, interest)
-            }
-        });
+        let known = if table::has_backlog(fd) && interest.is_only_input() {
+            Ok(Events::IN)
+        } else {
+            look.ask_carrier(fd, interest)
+        };
         entry.revents = known.map_or(0, |events| (events & interest).bits() as i16);
         look.ready += usize::from(entry.revents != 0);
         look.any_carried |= known.is_ok();
@@ -67,12 +65,14 @@ fn look(fds: &mut [pollfd], is_first: bool) -> Look {
 
 impl Look {
     #[inline(never)]
-    fn ask_carrier(&mut self, socket: &Socket, interest: Events) -> Outcome<Events> {
-        socket.carried(|carrier| {
-            let events = carrier.poll(socket, interest);
-            self.rewards_spinning |= carrier.rewards_spinning();
-            self.needs_kernel |= carrier.kernel_events().intersects(interest);
-            Ok(events)
+    fn ask_carrier(&mut self, fd: RawFd, interest: Events) -> Outcome<Events> {
+        table::with_socket(fd, |socket| {
+            socket.carried(|carrier| {
+                let events = carrier.poll(socket, interest);
+                self.rewards_spinning |= carrier.rewards_spinning();
+                self.needs_kernel |= carrier.kernel_events().intersects(interest);
+                Ok(events)
+            })
         })
     }
 }
@@ -90,20 +90,35 @@ fn ask_kernel(fds: &mut [pollfd], mask: Option<&sigset_t>) -> Outcome<()> {
     Ok(())
 }
 
-/// Gives [`Stop::Kernel`] if the kernel can answer alone, unless the call `has_begun` here.
+/// How far a call has come. It may be restarted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Call {
+    /// It may still be left to the kernel.
+    Fresh,
+    Begun,
+    /// The caller has something to report already, so it must not wait.
+    Answered,
+}
+
+/// Gives [`Stop::Kernel`] if the call is fresh and the kernel can answer alone.
 pub fn poll(
     fds: &mut [pollfd],
     deadline: &mut Deadline,
     mask: Option<&sigset_t>,
-    has_begun: &mut bool,
+    call: &mut Call,
 ) -> Outcome<usize> {
     let (mut spin, mut is_first) = (Spin::default(), true);
     loop {
         let Look { mut ready, needs_kernel, rewards_spinning, any_carried } =
             look(fds, std::mem::take(&mut is_first));
-        *has_begun |= any_carried;
-        if !*has_begun {
-            return Err(Stop::Kernel);
+        match *call {
+            Call::Fresh if !any_carried => return Err(Stop::Kernel),
+            Call::Fresh => *call = Call::Begun,
+            Call::Begun => {}
+            Call::Answered if needs_kernel && kernel_is_due() => {
+                return ask_kernel(fds, None).map(|()| count_ready(fds));
+            }
+            Call::Answered => return Ok(ready),
         }
         if ready > 0
             || (rewards_spinning
