@@ -37,8 +37,8 @@ pub struct Writer {
     /// Some loan was cut short, so the peer may have been offered bytes that it never got.
     pub withdrew: bool,
     pub shut: bool,
-    /// The stream to the end of a loan that a failure cut short. The peer may have fetched more of
-    /// it than it could report.
+    /// The stream with the whole of a loan that a failure cut short. The peer may have fetched more
+    /// of it than it could report, and buffers that were posted behind it.
     pub unreported: Option<Vec<&'static [u8]>>,
 }
 
@@ -104,10 +104,10 @@ impl Party {
             self.writer.withdrew |= sent != Some(memory.len());
             std::hint::black_box(&mut memory).fill(POISON);
             let whole = self.writer.pieces[piece];
-            self.writer.pieces[piece] = &whole[..sent.unwrap_or(0)];
             if engine.is_over() && sent != Some(whole.len()) && self.writer.unreported.is_none() {
-                self.writer.unreported = Some([&self.writer.pieces[..piece], &[whole]].concat());
+                self.writer.unreported = Some(self.writer.pieces.clone());
             }
+            self.writer.pieces[piece] = &whole[..sent.unwrap_or(0)];
         }
     }
 

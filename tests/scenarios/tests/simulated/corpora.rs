@@ -1,5 +1,7 @@
 //! The fuzz targets, on their first inputs and on damaged copies of them.
 
+use std::fs;
+
 use sdp_scenarios::{TARGETS, readers};
 
 #[test]
@@ -18,6 +20,17 @@ fn every_target_takes_its_corpus() {
             }
             (target.run)(&input);
         }
+    }
+}
+
+/// Each file's name starts with its target's.
+#[test]
+fn no_input_that_once_failed_fails_again() {
+    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/simulated/found"));
+    for file in files.unwrap().map(Result::unwrap) {
+        let name = file.file_name().into_string().unwrap();
+        let target = TARGETS.iter().find(|target| name.starts_with(target.name)).unwrap();
+        assert!((target.run)(&fs::read(file.path()).unwrap()), "{name} no longer gets anywhere");
     }
 }
 
