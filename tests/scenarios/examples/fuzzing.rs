@@ -1,7 +1,7 @@
 //! Helps with the fuzz targets.
 //!
 //! - `fuzzing corpus FOLDER` writes each target's first inputs to a folder of its name.
-//! - `fuzzing replay TARGET INPUT` runs one input. A failure prints the last calls and messages.
+//! - `fuzzing replay TARGET INPUT...` runs inputs. A failure prints the last calls and messages.
 //! - `fuzzing script INPUT` prints the peer's part of a `hostile` input, for `sdp script`.
 
 use std::path::Path;
@@ -20,16 +20,19 @@ fn main() -> io::Result<()> {
                 }
             }
         }
-        [command, name, input] if command == "replay" => {
+        [command, name, inputs @ ..] if command == "replay" => {
             let target = TARGETS.iter().find(|target| target.name == name);
-            (target.ok_or(io::Error::other("no such target"))?.run)(&fs::read(input)?);
+            let run = target.ok_or(io::Error::other("no such target"))?.run;
+            for input in inputs {
+                run(&fs::read(input)?);
+            }
         }
         [command, input] if command == "script" => {
             hostile::play(&mut Dice::following(&fs::read(input)?), &mut |line| println!("{line}"));
         }
         _ => {
             return Err(io::Error::other(
-                "use `corpus FOLDER`, `replay TARGET INPUT` or `script INPUT`",
+                "use `corpus FOLDER`, `replay TARGET INPUT...` or `script INPUT`",
             ));
         }
     }

@@ -9,7 +9,7 @@ use sdp_proto::Offer;
 use sdp_proto::wire::{Bsdh, Flags, Hello, MSeq, Mid};
 
 use crate::duet::setup;
-use crate::{Dice, Log, Rig, Tally, duet, hostile, readers, scribble, wire};
+use crate::{Dice, Log, Rig, Tally, duet, hostile, readers, scribble, upgrade, wire};
 
 /// One fuzz target.
 pub struct Target {
@@ -22,7 +22,7 @@ pub struct Target {
 }
 
 /// Every target.
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 8] = [
     Target { name: "message", run: wire::message, inputs: messages },
     Target { name: "handshake", run: wire::handshake, inputs: greetings },
     Target {
@@ -46,6 +46,11 @@ pub const TARGETS: [Target; 7] = [
     },
     Target { name: "capture", run: readers::capture, inputs: captures },
     Target { name: "script", run: readers::script, inputs: scripts },
+    Target {
+        name: "upgrade",
+        run: |input| upgrade::play(&mut Dice::following(input))[0] > 0,
+        inputs: rolls,
+    },
 ];
 
 fn messages() -> Vec<Vec<u8>> {

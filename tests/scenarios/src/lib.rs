@@ -12,6 +12,7 @@ pub mod readers;
 mod rig;
 pub mod scribble;
 mod tally;
+pub mod upgrade;
 pub mod wire;
 
 #[cfg(feature = "lab")]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use sdp_scenarios::{Dice, Tally, duet, hostile, scribble};
+use sdp_scenarios::{Dice, Tally, duet, hostile, scribble, upgrade};
 
 fn chosen_seeds() -> Option<Range<u64>> {
     let text = std::env::var("SDP_SEEDS").ok()?;
@@ -53,4 +53,14 @@ fn no_scribble_on_the_mapping_breaks_an_engine() {
     for_seeds(0..1500, |dice| noticed += u32::from(scribble::play(dice)));
     println!("{noticed} connections noticed");
     assert!(noticed > 50 || chosen_seeds().is_some());
+}
+
+#[test]
+fn a_move_from_tcp_delivers_every_byte_or_resets() {
+    let mut totals = [0; 3];
+    for_seeds(0..5000, |dice| {
+        totals.iter_mut().zip(upgrade::play(dice)).for_each(|(total, count)| *total += count);
+    });
+    println!("switches, resends and rescues: {totals:?}");
+    assert!(totals.iter().all(|&total| total > 50) || chosen_seeds().is_some());
 }

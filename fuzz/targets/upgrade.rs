@@ -1,0 +1,9 @@
+//! A move from TCP to SDP and back, under arbitrary schedules and lies.
+
+#![no_main]
+
+use sdp_scenarios::{Dice, upgrade};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    upgrade::play(&mut Dice::following(input));
+});

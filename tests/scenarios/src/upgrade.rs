@@ -1,0 +1,298 @@
+//! Two ends of a move under arbitrary schedules, over models of TCP and of the two SDP streams.
+
+use std::collections::VecDeque;
+
+use sdp_proto::upgrade::{Duty, MAX_RETURNED, Move, Reading, Rescue, Signal, Writing};
+
+use crate::Dice;
+
+const TCP_BUFFER: usize = 24;
+const MOST_STEPS: usize = 2000;
+
+fn byte_at(position: usize) -> u8 {
+    (position % 251) as u8
+}
+
+/// One direction of all three streams.
+#[derive(Default)]
+struct Lane {
+    tcp: VecDeque<u8>,
+    tcp_written: u64,
+    tcp_ended: bool,
+    offset: Option<u64>,
+    data: VecDeque<u8>,
+    data_ended: bool,
+    signals: VecDeque<(Signal, Vec<u8>)>,
+    /// The sender's end of the move is gone.
+    hung_up: bool,
+}
+
+#[derive(Default)]
+struct End {
+    state: Move,
+    is_plain: bool,
+    is_gone: bool,
+    has_shut: bool,
+    written: usize,
+    read: usize,
+    read_on_sdp: u64,
+    saw_end: bool,
+    drained: Vec<u8>,
+    returned: VecDeque<u8>,
+    is_resending: bool,
+    rescue: Option<Rescue>,
+}
+
+#[derive(Default)]
+struct World {
+    ends: [End; 2],
+    /// By sender.
+    lanes: [Lane; 2],
+    is_reset: bool,
+    switches: u32,
+    resends: u32,
+    rescues: u32,
+}
+
+impl Lane {
+    fn send_on_tcp(&mut self, byte: u8) -> bool {
+        assert!(!self.tcp_ended, "a write after the FIN");
+        let has_room = self.tcp.len() < TCP_BUFFER;
+        if has_room {
+            self.tcp.push_back(byte);
+            self.tcp_written += 1;
+        }
+        has_room
+    }
+}
+
+impl World {
+    fn write(&mut self, me: usize, may_switch: bool) {
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[me]);
+        if end.has_shut || lane.tcp_ended || self.is_reset {
+            return;
+        }
+        let byte = byte_at(end.written);
+        match if end.is_plain { Writing::Tcp } else { end.state.writing() } {
+            Writing::Invited if may_switch => {
+                lane.offset = Some(lane.tcp_written);
+                end.state.switched();
+                self.switches += 1;
+            }
+            Writing::Tcp | Writing::Invited => end.written += usize::from(lane.send_on_tcp(byte)),
+            Writing::Sdp => {
+                assert!(!lane.data_ended);
+                lane.data.push_back(byte);
+                end.state.wrote(1);
+                end.written += 1;
+            }
+            Writing::Shut | Writing::Wait => {}
+        }
+    }
+
+    fn look_for_offset(&mut self, me: usize) {
+        let (state, lane) = (&mut self.ends[me].state, &mut self.lanes[1 - me]);
+        match lane.offset.take_if(|_| state.awaits_offset()) {
+            Some(offset) => state.handle_offset(offset).unwrap(),
+            None if state.awaits_offset() && lane.data_ended => state.handle_data_end(false),
+            None => {}
+        }
+    }
+
+    fn read(&mut self, me: usize) {
+        if !self.ends[me].is_plain {
+            self.look_for_offset(me);
+        }
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[1 - me]);
+        let reading = if end.is_plain { Reading::Tcp } else { end.state.reading() };
+        let byte = match reading {
+            Reading::Tcp | Reading::Watchful | Reading::Prefix(_) => lane.tcp.pop_front(),
+            Reading::Sdp => lane.data.pop_front(),
+            Reading::Ended | Reading::Wait => None,
+        };
+        if let Some(byte) = byte {
+            assert!(!end.saw_end, "a byte after the end");
+            assert_eq!(byte, byte_at(end.read), "at {} by {reading:?}", end.read);
+            end.read += 1;
+        }
+        match (reading, byte) {
+            (Reading::Watchful | Reading::Prefix(_), Some(_)) => end.state.read_from_tcp(1),
+            (Reading::Sdp, Some(_)) => end.read_on_sdp += 1,
+            (Reading::Sdp, None) if lane.data_ended => end.state.handle_data_end(false),
+            (Reading::Tcp | Reading::Watchful, None) => {
+                end.saw_end |= lane.tcp_ended && !self.is_reset;
+            }
+            (Reading::Ended, _) => end.saw_end = true,
+            _ => {}
+        }
+    }
+
+    fn take_signal(&mut self, me: usize) {
+        let peer_read = self.ends[1 - me].read_on_sdp;
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[1 - me]);
+        match lane.signals.pop_front() {
+            Some((signal, bytes)) => {
+                end.state.handle(Signal::parse(signal.to_bytes()).unwrap()).unwrap();
+                end.returned.extend(bytes);
+            }
+            None if lane.hung_up => end.state.handle_loss(Some(peer_read)),
+            None => {}
+        }
+    }
+
+    fn drain(&mut self, me: usize) {
+        self.look_for_offset(me);
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[1 - me]);
+        match lane.data.pop_front() {
+            Some(byte) => {
+                end.drained.push(byte);
+                end.state.drained(1).unwrap();
+            }
+            None if lane.data_ended => end.state.handle_data_end(false),
+            None => {}
+        }
+    }
+
+    fn do_duties(&mut self, me: usize) {
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[me]);
+        while let Some(duty) = end.state.next_duty() {
+            match duty {
+                Duty::Send(signal @ Signal::Return(_)) => {
+                    lane.signals.push_back((signal, end.drained.clone()));
+                }
+                Duty::Send(signal) => lane.signals.push_back((signal, Vec::new())),
+                Duty::EndData => lane.data_ended = true,
+                Duty::Resend => {
+                    end.is_resending = true;
+                    self.resends += u32::from(!end.returned.is_empty());
+                }
+                Duty::EndTcp => lane.tcp_ended = true,
+                Duty::Reset => self.is_reset = true,
+                Duty::Rescue(rescue) => end.rescue = Some(rescue),
+            }
+        }
+        if end.state.is_over() {
+            (end.is_plain, lane.hung_up, lane.data_ended) = (true, true, true);
+        }
+    }
+
+    fn continue_duties(&mut self, me: usize) {
+        let peer_is_gone = self.ends[1 - me].is_gone;
+        let end = &mut self.ends[me];
+        if end.is_resending {
+            match end.returned.front().filter(|_| !peer_is_gone) {
+                Some(&byte) if self.lanes[me].send_on_tcp(byte) => drop(end.returned.pop_front()),
+                Some(_) => {}
+                None => {
+                    end.is_resending = false;
+                    end.state.resent();
+                }
+            }
+        }
+        let lane = &mut self.lanes[1 - me];
+        if let Some(rescue) = end.rescue.take_if(|_| lane.tcp_ended) {
+            lane.tcp =
+                rescue.join(lane.tcp.make_contiguous(), &end.drained).unwrap().concat().into();
+            self.is_reset |= rescue.resets;
+            end.state.rescued();
+            self.rescues += 1;
+        }
+    }
+
+    fn shut_down(&mut self, me: usize) {
+        let end = &mut self.ends[me];
+        end.has_shut = true;
+        if end.is_plain { self.lanes[me].tcp_ended = true } else { end.state.shut_down() }
+    }
+
+    /// The socket is set to reset for as long as returned bytes are waiting.
+    fn vanish(&mut self, me: usize, says_bye: bool) {
+        let (end, lane) = (&mut self.ends[me], &mut self.lanes[me]);
+        if says_bye && !end.is_plain {
+            lane.signals.push_back((Signal::Bye, Vec::new()));
+        }
+        self.is_reset |= end.is_resending && !end.returned.is_empty();
+        (end.is_gone, lane.hung_up, lane.data_ended, lane.tcp_ended) = (true, true, true, true);
+    }
+
+    /// Something that the driver, or a reading program, would do sooner or later.
+    fn routine_step(&mut self, me: usize, choice: u8) {
+        match choice {
+            0 => self.read(me),
+            _ if self.ends[me].is_plain => {}
+            1 => self.take_signal(me),
+            2 if self.ends[me].state.must_drain() => self.drain(me),
+            3 => self.continue_duties(me),
+            _ => self.do_duties(me),
+        }
+    }
+}
+
+/// Plays one connection. Every byte must arrive in order, or the reader must see a reset. Returns
+/// how often a direction switched, bytes were sent again, and bytes were rescued.
+pub fn play(dice: &mut Dice<'_>) -> [u32; 3] {
+    let (mut world, may_vanish) = (World::default(), dice.one_in(2));
+    for _ in 0..MOST_STEPS {
+        let me = dice.below(2);
+        let position = world.ends[me].read as u64;
+        match dice.byte() {
+            _ if dice.is_spent() => break,
+            _ if world.ends[me].is_gone => {}
+            255 if may_vanish => world.vanish(me, dice.one_in(2)),
+            254 => world.shut_down(me),
+            252 | 253 => world.ends[me].state.go_back(),
+            251 => lie_to(world.ends[me].state, dice),
+            229..251 => world.ends[me].state.invite(position),
+            choice @ 152..229 => world.write(me, choice % 2 == 0),
+            choice => world.routine_step(me, choice % 5),
+        }
+    }
+    world.finish();
+    world.judge();
+    [world.switches, world.resends, world.rescues]
+}
+
+impl World {
+    fn finish(&mut self) {
+        let remaining: Vec<_> = (0..2).filter(|&me| !self.ends[me].is_gone).collect();
+        remaining.iter().for_each(|&me| self.shut_down(me));
+        let written = self.ends[0].written + self.ends[1].written;
+        // A byte may be drained, sent again and read, and each of those takes a round.
+        for choice in (0..5).cycle().take(5 * (3 * written + 40)) {
+            remaining.iter().for_each(|&me| self.routine_step(me, choice));
+        }
+    }
+
+    fn judge(&self) {
+        let Self { ends: [a, b], is_reset, .. } = self;
+        assert!(!is_reset || a.is_gone || b.is_gone, "a needless reset");
+        for (reader, writer) in [(a, b), (b, a)].into_iter().filter(|(reader, _)| !reader.is_gone) {
+            assert!(reader.saw_end || *is_reset, "stuck in {:?}", reader.state);
+            assert!(!reader.saw_end || reader.read == writer.written, "cut short");
+            assert!(reader.is_plain || !reader.state.is_going_back(), "{:?}", reader.state);
+        }
+    }
+}
+
+/// Whatever a peer says to this copy of an end, its duties come to an end, and a breach ends the move.
+fn lie_to(mut state: Move, dice: &mut Dice<'_>) {
+    let duties = |state: &mut Move| {
+        let duties: Vec<_> = std::iter::from_fn(|| state.next_duty()).take(20).collect();
+        assert!(duties.len() < 20, "the duties never end: {duties:?}");
+    };
+    for _ in 0..dice.below(8) {
+        let count = dice.pick(&[0, 1, 7, MAX_RETURNED, u32::MAX]);
+        let [a, b, c, d] = count.to_le_bytes();
+        let outcome = match dice.below(10) as u8 {
+            8 => state.handle_offset(count.into()),
+            9 => state.drained(count as usize),
+            tag => Signal::parse([tag, a, b, c, d]).and_then(|signal| state.handle(signal)),
+        };
+        if outcome.is_err() {
+            state.handle_breach();
+            duties(&mut state);
+            return assert!(state.is_lost() && state.writing() != Writing::Sdp, "{state:?}");
+        }
+        duties(&mut state);
+    }
+}
