@@ -3,6 +3,7 @@
 //! The stack itself calls the C library, so a thread notes when it is inside, and its calls then go
 //! straight through. No panic gets out, and no signal handler or cancellation gets in.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::io::{self, ErrorKind};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -122,14 +123,16 @@ pub fn enter<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         return Err(Stop::Kernel);
     }
     thread.set_inside(true);
-    let (errno, cancel_state) = (errno(), cancel::suspend());
+    // SAFETY: every thread has an errno, and a `Cell` allows for the C library's writes to it.
+    let errno = unsafe { &*libc::__errno_location().cast::<Cell<c_int>>() };
+    let (code, cancel_state) = (errno.get(), cancel::suspend());
     let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Stop::Errno(libc::EIO)));
     cancel::resume(cancel_state);
     thread.set_inside(false);
     if thread.signals.any() {
         signals::deliver(&thread.signals);
     }
-    set_errno(errno);
+    errno.set(code);
     outcome
 }
 

@@ -120,6 +120,8 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     PID.store(pid(), Relaxed);
     finish(|fork| {
+        // SAFETY: a child has one thread, and `prepare` found it outside the library.
+        unsafe { table::forked() };
         alarm::forget_all();
         fork.hooks.iter().for_each(|hooks| run(hooks.child));
         upgrade::after_fork(&fork.movable);

@@ -1,13 +1,15 @@
-//! What the library knows of each descriptor. Looking one up takes no lock.
+//! What the library knows of each descriptor. Looking one up never waits.
 
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
+use std::time::Duration;
+use std::{mem, ptr, thread};
 
 use arc_swap::ArcSwapOption;
+use spin::mutex::SpinMutex;
 
 use crate::epoll::Epoll;
 use crate::guard::{Outcome, Stop};
@@ -29,12 +31,36 @@ pub enum Kind {
     Private,
 }
 
+/// Calls write to it, so it shares its cache line with no other descriptor.
 #[derive(Default)]
+#[repr(align(64))]
 struct Slot {
     kind: AtomicU8,
     entry: ArcSwapOption<Entry>,
+    /// The entry's socket, for brief calls. It costs them a fraction of loading `entry`.
+    socket: SpinMutex<Option<Arc<Socket>>>,
     /// The address of the entry's socket, plus one while that is known to have bytes to read.
     backlog: AtomicUsize,
+}
+
+impl Slot {
+    /// Gives back what it held.
+    fn fill(&self, kind: Kind, entry: Option<Entry>) -> (Option<Arc<Socket>>, Option<Arc<Entry>>) {
+        let socket = if let Some(Entry::Socket(s)) = &entry { Some(s.clone()) } else { None };
+        let address = socket.as_ref().map_or(0, |socket| Arc::as_ptr(socket).addr());
+        let entry = entry.map(Arc::new);
+        let mut held = loop {
+            match self.socket.try_lock() {
+                Some(held) => break held,
+                // Spinning could keep the holder off its core.
+                None => thread::sleep(Duration::from_micros(1)),
+            }
+        };
+        self.backlog.store(address, SeqCst);
+        let old = (mem::replace(&mut *held, socket), self.entry.swap(entry));
+        self.kind.store(kind as u8, Release);
+        old
+    }
 }
 
 /// Each page is twice as long as the one before it, and is made when it is first needed.
@@ -67,7 +93,7 @@ fn new_slot(fd: RawFd) -> Option<&'static Slot> {
             .compare_exchange(ptr::null_mut(), slots.as_mut_ptr(), AcqRel, Acquire)
             .is_ok()
         {
-            std::mem::forget(slots);
+            mem::forget(slots);
         }
     }
     slot(fd)
@@ -114,6 +140,22 @@ pub fn with_socket<T>(fd: RawFd, work: impl FnOnce(&Arc<Socket>) -> Outcome<T>) 
     }
 }
 
+/// As [`with_socket`], for `work` that does not wait for events: closing `fd` waits for it.
+#[inline(always)]
+pub fn with_socket_briefly<T>(fd: RawFd, work: impl FnOnce(&Socket) -> Outcome<T>) -> Outcome<T> {
+    let (held, copy) = (slot(fd).ok_or(Stop::Kernel)?.socket.try_lock(), &mut None);
+    let socket = held.as_deref().unwrap_or_else(|| {
+        *copy = socket(fd);
+        copy
+    });
+    work(socket.as_ref().ok_or(Stop::Kernel)?)
+}
+
+#[inline(never)]
+pub fn socket(fd: RawFd) -> Option<Arc<Socket>> {
+    with_socket(fd, |socket| Ok(socket.clone())).ok()
+}
+
 /// Gives [`Stop::Kernel`] if `fd` is no epoll set of the table.
 #[inline(always)]
 pub fn with_epoll<T>(fd: RawFd, work: impl FnOnce(&Arc<Epoll>) -> Outcome<T>) -> Outcome<T> {
@@ -144,30 +186,35 @@ pub fn remove(fd: RawFd) {
 
 pub fn mark_private(fd: RawFd) {
     // An entry that is left over must not be dropped here, under the stack's locks.
-    if let Some(slot) = new_slot(fd) {
-        slot.backlog.store(0, SeqCst);
-        std::mem::forget(slot.entry.swap(None));
-        slot.kind.store(Kind::Private as u8, Release);
-    }
+    mem::forget(new_slot(fd).map(|slot| slot.fill(Kind::Private, None)));
 }
 
 fn replace(fd: RawFd, kind: Kind, entry: Option<Entry>) {
-    let Some(slot) = new_slot(fd) else { return };
-    let socket =
-        if let Some(Entry::Socket(socket)) = &entry { Arc::as_ptr(socket) } else { ptr::null() };
-    slot.backlog.store(socket.addr(), SeqCst);
-    let old = slot.entry.swap(entry.map(Arc::new));
-    slot.kind.store(kind as u8, Release);
-    if let Some(Entry::Socket(socket)) = old.as_deref() {
+    if let Some((Some(socket), _)) = new_slot(fd).map(|slot| slot.fill(kind, entry)) {
         socket.remove_descriptor(fd);
     }
 }
 
+/// Ends the calls of the threads that a fork has left behind.
+///
+/// # Safety
+/// This is the only thread, and it is in no call of this module.
+pub unsafe fn forked() {
+    for slot in (0..end()).filter_map(slot).filter(|slot| slot.socket.is_locked()) {
+        // SAFETY: its holder does not exist in this process.
+        unsafe { slot.socket.force_unlock() };
+    }
+}
+
+/// No descriptor from here on has a slot.
+fn end() -> RawFd {
+    let pages = PAGES.iter().rposition(|page| !page.load(Acquire).is_null()).map_or(0, |i| i + 1);
+    RawFd::try_from((FIRST_PAGE_LEN << pages) - FIRST_PAGE_LEN).unwrap_or(RawFd::MAX)
+}
+
 /// The known descriptors in `range`, in order. It allocates nothing.
 pub fn known(range: RangeInclusive<RawFd>) -> impl Iterator<Item = (RawFd, Kind)> {
-    let pages = PAGES.iter().rposition(|page| !page.load(Acquire).is_null()).map_or(0, |i| i + 1);
-    let end = RawFd::try_from((FIRST_PAGE_LEN << pages) - FIRST_PAGE_LEN).unwrap_or(RawFd::MAX);
-    let fds = *range.start()..=end.min(*range.end());
+    let fds = *range.start()..=end().min(*range.end());
     fds.map(|fd| (fd, kind(fd))).filter(|(_, kind)| *kind != Kind::Unknown)
 }
 

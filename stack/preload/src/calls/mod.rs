@@ -96,7 +96,7 @@ fn quickly(
     let _ = guard::enter(
         #[inline(always)]
         || {
-            table::with_socket(fd, |socket| {
+            table::with_socket_briefly(fd, |socket| {
                 count = socket.lasting_carrier().map_or(0, |carrier| work(socket, carrier));
                 Ok(())
             })

@@ -66,7 +66,7 @@ fn look(fds: &mut [pollfd], is_first: bool) -> Look {
 impl Look {
     #[inline(never)]
     fn ask_carrier(&mut self, fd: RawFd, interest: Events) -> Outcome<Events> {
-        table::with_socket(fd, |socket| {
+        table::with_socket_briefly(fd, |socket| {
             socket.carried(|carrier| {
                 let events = carrier.poll(socket, interest);
                 self.rewards_spinning |= carrier.rewards_spinning();
@@ -132,8 +132,7 @@ pub fn poll(
         } else {
             let nap = deadline.left();
             if nap != Some(Duration::ZERO) {
-                let socket_of = |fd| table::with_socket(fd, |socket| Ok(socket.clone())).ok();
-                sleep(fds, socket_of, nap, mask)?;
+                sleep(fds, table::socket, nap, mask)?;
             } else if needs_kernel || mask.is_some() {
                 ask_kernel(fds, mask)?;
             }

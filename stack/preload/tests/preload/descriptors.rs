@@ -106,6 +106,22 @@ fn listeners_and_connections_survive_fork() {
 }
 
 #[test]
+fn a_socket_that_another_thread_keeps_polling_can_be_closed_here_and_in_a_child() {
+    like_tcp(|| {
+        let (near, far) = pair();
+        let fd = near.into_raw_fd();
+        let poller = std::thread::spawn(move || while poll(&fd, POLLIN, 0) == 0 {});
+        for _ in 0..50 {
+            assert_eq!(wait(fork(|| assert_eq!(unsafe { close(fd) }, 0))), 0);
+        }
+        let readable = fs::File::open("/dev/null").unwrap();
+        checked(unsafe { dup2(readable.as_raw_fd(), fd) }).unwrap();
+        poller.join().unwrap();
+        assert_eq!(recv(&far, 1, 0), Ok(vec![]));
+    });
+}
+
+#[test]
 fn a_spawned_program_leaves_a_connection_alone() {
     like_tcp(|| {
         let (near, far) = pair();
