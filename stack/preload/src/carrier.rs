@@ -99,6 +99,11 @@ pub trait Carrier: Any + Send + Sync {
         false
     }
 
+    /// True if a plain call for `len` bytes is clearly the kernel's, as [`Stop::Kernel`] would say.
+    fn leaves_to_kernel(&self, _: Direction, _len: usize) -> bool {
+        false
+    }
+
     /// Of `flags`, MSG_PEEK and MSG_OOB are for the carrier. No slice is empty.
     fn recv(&self, _: &Socket, _fd: RawFd, _: &mut [IoSliceMut], _flags: c_int) -> Outcome<usize> {
         Err(Stop::Kernel)

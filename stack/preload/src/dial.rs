@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::task::Waker;
@@ -15,7 +16,7 @@ use crate::carrier::{Carrier, Direction, Events, Query};
 use crate::guard::{AGAIN, Outcome, Stop, explain};
 use crate::link::Link;
 use crate::report::{self, Role, Route};
-use crate::socket::Socket;
+use crate::socket::{SharedCarrier, Socket};
 use crate::{kernel, log};
 
 /// The carrier while an attempt lasts. Whoever first sees it end puts the next carrier in place.
@@ -46,7 +47,7 @@ pub fn start(socket: &Socket, fd: RawFd, to: SocketAddr, falls_back: bool) -> Ou
     match attempt {
         Ok(stream) => {
             let dial = Dial { stream, to, falls_back, ended: AtomicBool::new(false) };
-            socket.set_carrier(Some(Box::new(dial)));
+            socket.set_carrier(Some(Arc::new(dial)));
         }
         Err(error) if falls_back => {
             note_fallback(socket, to, &error);
@@ -87,10 +88,10 @@ impl Dial {
             return Err(AGAIN);
         }
         let fd = socket.descriptor().ok_or(Stop::Errno(libc::EBADF))?;
-        let next: Option<Box<dyn Carrier>> = match self.link(socket, fd) {
+        let next: Option<SharedCarrier> = match self.link(socket, fd) {
             Ok(link) => {
                 report::note(Role::Client, self.to, Route::Sdp(&link.stream));
-                Some(Box::new(link))
+                Some(Arc::new(link))
             }
             Err(error) if self.falls_back => {
                 note_fallback(socket, self.to, &error);
@@ -188,9 +189,9 @@ impl Carrier for Dial {
 struct Failed(AtomicI32);
 
 impl Failed {
-    fn after(to: SocketAddr, error: &io::Error) -> Box<dyn Carrier> {
+    fn after(to: SocketAddr, error: &io::Error) -> SharedCarrier {
         log::write(log::Level::Connection, format_args!("cannot connect to {to}: {error}"));
-        Box::new(Self(AtomicI32::new(explain(error))))
+        Arc::new(Self(AtomicI32::new(explain(error))))
     }
 
     fn take_or(&self, otherwise: c_int) -> c_int {

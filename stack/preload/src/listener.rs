@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
 use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
@@ -86,7 +87,7 @@ fn open(
     })?;
     sdp.set_nonblocking(true)?;
     log::write(Level::Connection, format_args!("listening on {address} with SDP"));
-    socket.set_carrier(Some(Box::new(Listener {
+    socket.set_carrier(Some(Arc::new(Listener {
         sdp,
         address,
         with_tcp,
@@ -116,7 +117,7 @@ impl Listener {
         let accepted = Socket::new(socket.asked_for_sdp, flags.contains(SocketFlags::NONBLOCK));
         accepted.inherit(socket);
         report::note(Role::Server, self.address, Route::Sdp(&stream));
-        accepted.set_carrier(Some(Box::new(Link::new(stream, &accepted, new.as_raw_fd())?)));
+        accepted.set_carrier(Some(Arc::new(Link::new(stream, &accepted, new.as_raw_fd())?)));
         table::insert(new.as_raw_fd(), Entry::Socket(accepted));
         Ok((new.into_raw_fd(), peer))
     }

@@ -125,7 +125,7 @@ extern "C" fn in_child() {
         alarm::forget_all();
         fork.hooks.iter().for_each(|hooks| run(hooks.child));
         upgrade::after_fork(&fork.movable);
-        fork.sockets.iter().filter_map(|socket| socket.carrier().clone()).for_each(|c| c.forked());
+        fork.sockets.iter().filter_map(|socket| socket.carrier()).for_each(|c| c.forked());
         fork.epolls.iter().for_each(|epoll| epoll.forked());
     });
 }

@@ -63,7 +63,7 @@ pub fn join_survey_if_watched() {
 }
 
 fn on_tcp(socket: &Socket) -> Option<survey::Socket> {
-    let excuse = match &*socket.carrier() {
+    let excuse = match socket.carrier() {
         Some(carrier) => carrier.excuse(),
         None => socket.notes(|notes| Some(notes.excuse.as_deref()?.into())),
     }?;

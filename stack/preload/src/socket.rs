@@ -9,23 +9,20 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
-use arc_swap::{ArcSwapOption, Guard};
 use smallvec::SmallVec;
 
-use crate::carrier::{Carrier, Direction, Events};
+use crate::carrier::{Carrier, Direction, Events, Exit};
 use crate::config::Use;
 use crate::epoll::Watch;
 use crate::guard::{Outcome, Stop, lock};
 use crate::{kernel, table};
 
-pub type SharedCarrier = Arc<Box<dyn Carrier>>;
+pub type SharedCarrier = Arc<dyn Carrier>;
 
 pub struct Socket {
     /// The program opened it with one of SDP's address families.
     pub asked_for_sdp: bool,
-    /// With none, it is a plain kernel socket.
-    carrier: ArcSwapOption<Box<dyn Carrier>>,
-    /// The same, once it is there for good. That makes it much cheaper to reach.
+    /// A carrier that is there for good, and so can be reached without the lock.
     lasting_carrier: OnceLock<SharedCarrier>,
     /// Its first descriptor, whose place in the table says whether reads have left bytes behind.
     home: AtomicI32,
@@ -42,6 +39,8 @@ pub struct Socket {
 
 #[derive(Default)]
 pub struct State {
+    /// Any other carrier.
+    carrier: Option<SharedCarrier>,
     descriptors: SmallVec<[RawFd; 2]>,
     /// Its entries in epoll sets.
     watches: SmallVec<[Arc<Watch>; 1]>,
@@ -69,7 +68,6 @@ impl Socket {
     pub fn new(asked_for_sdp: bool, nonblocking: bool) -> Arc<Self> {
         Arc::new(Self {
             asked_for_sdp,
-            carrier: ArcSwapOption::empty(),
             lasting_carrier: OnceLock::new(),
             home: AtomicI32::new(-1),
             nonblocking: AtomicBool::new(nonblocking),
@@ -90,13 +88,15 @@ impl Socket {
         access(&mut lock(&self.state).notes)
     }
 
-    pub fn carrier(&self) -> Guard<Option<SharedCarrier>> {
-        self.carrier.load()
+    /// With none, it is a plain kernel socket.
+    pub fn carrier(&self) -> Option<SharedCarrier> {
+        let state = lock(&self.state);
+        self.lasting_carrier.get().or(state.carrier.as_ref()).cloned()
     }
 
     #[inline(always)]
     pub fn lasting_carrier(&self) -> Option<&dyn Carrier> {
-        self.lasting_carrier.get().map(|carrier| &***carrier)
+        self.lasting_carrier.get().map(|carrier| &**carrier)
     }
 
     /// Gives [`Stop::Kernel`] if there is no carrier.
@@ -110,7 +110,7 @@ impl Socket {
                 present.as_ref().ok_or(Stop::Kernel)?
             }
         };
-        work(&***carrier)
+        work(&**carrier)
     }
 
     /// Gives [`Stop::Kernel`] unless the carrier is a `C`.
@@ -118,12 +118,13 @@ impl Socket {
         self.carried(|carrier| work((carrier as &dyn Any).downcast_ref().ok_or(Stop::Kernel)?))
     }
 
-    pub fn set_carrier(&self, carrier: Option<Box<dyn Carrier>>) {
-        let carrier = carrier.map(Arc::new);
-        let lasting = carrier.as_ref().filter(|carrier| carrier.is_for_good());
-        if lasting.is_none_or(|carrier| self.lasting_carrier.set(carrier.clone()).is_ok()) {
-            self.carrier.store(carrier);
+    pub fn set_carrier(&self, mut carrier: Option<SharedCarrier>) {
+        if let Some(lasting) = carrier.take_if(|carrier| carrier.is_for_good()) {
+            let _ = self.lasting_carrier.set(lasting);
         }
+        // The old one may take other locks when it is dropped.
+        std::mem::swap(&mut lock(&self.state).carrier, &mut carrier);
+        drop(carrier);
         self.rerouted();
     }
 
@@ -135,6 +136,9 @@ impl Socket {
     pub fn rerouted(&self) {
         self.note_backlog(|| false);
         let state = lock(&self.state);
+        if state.watches.is_empty() && state.sleepers.is_empty() {
+            return;
+        }
         let (watches, sleepers) = (state.watches.clone(), state.sleepers.clone());
         drop(state);
         watches.iter().for_each(|watch| watch.reroute());
@@ -223,6 +227,13 @@ impl Socket {
         lock(&self.state).descriptors.clone()
     }
 
+    /// Why it may never move from TCP.
+    pub fn needs_kernel(&self) -> Option<&'static str> {
+        let state = lock(&self.state);
+        let is_stdio = state.descriptors.iter().any(|fd| *fd <= libc::STDERR_FILENO);
+        if is_stdio { Some(Exit::Stdio.reason()) } else { state.notes.needs_kernel }
+    }
+
     /// One of the program's descriptors for it, unless all are closed.
     pub fn descriptor(&self) -> Option<RawFd> {
         lock(&self.state).descriptors.first().copied()
@@ -243,7 +254,7 @@ impl Socket {
             let watches = std::mem::take(&mut state.watches);
             drop(state);
             watches.iter().for_each(|watch| watch.end());
-            if let Some(carrier) = &*self.carrier() {
+            if let Some(carrier) = self.carrier() {
                 carrier.closing(self, fd);
             }
         }

@@ -1,4 +1,4 @@
-//! What the library knows of each descriptor. Looking one up never waits.
+//! What the library knows of each descriptor. Telling its kind takes no lock.
 
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
-use arc_swap::ArcSwapOption;
-use spin::mutex::SpinMutex;
+use crossbeam_utils::Backoff;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::epoll::Epoll;
 use crate::guard::{Outcome, Stop};
@@ -36,8 +36,9 @@ pub enum Kind {
 #[repr(align(64))]
 struct Slot {
     kind: AtomicU8,
-    entry: ArcSwapOption<Entry>,
-    /// The entry's socket, for brief calls. It costs them a fraction of loading `entry`.
+    /// Locked only to be copied or replaced. Unlike other locks, a forked child can break these.
+    entry: SpinMutex<Option<Entry>>,
+    /// The entry's socket, which a brief call holds locked: that is cheaper than a copy.
     socket: SpinMutex<Option<Arc<Socket>>>,
     /// The address of the entry's socket, plus one while that is known to have bytes to read.
     backlog: AtomicUsize,
@@ -45,22 +46,32 @@ struct Slot {
 
 impl Slot {
     /// Gives back what it held.
-    fn fill(&self, kind: Kind, entry: Option<Entry>) -> (Option<Arc<Socket>>, Option<Arc<Entry>>) {
+    fn fill(&self, kind: Kind, entry: Option<Entry>) -> Option<Entry> {
         let socket = if let Some(Entry::Socket(s)) = &entry { Some(s.clone()) } else { None };
-        let address = socket.as_ref().map_or(0, |socket| Arc::as_ptr(socket).addr());
-        let entry = entry.map(Arc::new);
-        let mut held = loop {
-            match self.socket.try_lock() {
-                Some(held) => break held,
-                // Spinning could keep the holder off its core.
-                None => thread::sleep(Duration::from_micros(1)),
-            }
-        };
-        self.backlog.store(address, SeqCst);
-        let old = (mem::replace(&mut *held, socket), self.entry.swap(entry));
+        let mut lent = acquire(&self.socket);
+        self.backlog.store(socket.as_ref().map_or(0, |socket| Arc::as_ptr(socket).addr()), SeqCst);
+        let old = mem::replace(&mut *acquire(&self.entry), entry);
+        *lent = socket;
         self.kind.store(kind as u8, Release);
         old
     }
+}
+
+#[inline(always)]
+fn acquire<T>(lock: &SpinMutex<T>) -> SpinMutexGuard<'_, T> {
+    #[cold]
+    fn wait_for<T>(lock: &SpinMutex<T>) -> SpinMutexGuard<'_, T> {
+        let backoff = Backoff::new();
+        loop {
+            match lock.try_lock() {
+                Some(guard) => return guard,
+                // Only a sleep gives the core to a holder of lower priority.
+                None if backoff.is_completed() => thread::sleep(Duration::from_micros(1)),
+                None => backoff.snooze(),
+            }
+        }
+    }
+    lock.try_lock().unwrap_or_else(|| wait_for(lock))
 }
 
 /// Each page is twice as long as the one before it, and is made when it is first needed.
@@ -128,16 +139,13 @@ pub fn set_backlog(fd: RawFd, socket: &Socket, has_backlog: bool) -> bool {
 }
 
 pub fn get(fd: RawFd) -> Option<Entry> {
-    slot(fd)?.entry.load().as_deref().cloned()
+    acquire(&slot(fd)?.entry).clone()
 }
 
 /// Gives [`Stop::Kernel`] if `fd` is no socket of the table.
 #[inline(always)]
 pub fn with_socket<T>(fd: RawFd, work: impl FnOnce(&Arc<Socket>) -> Outcome<T>) -> Outcome<T> {
-    match slot(fd).ok_or(Stop::Kernel)?.entry.load().as_deref() {
-        Some(Entry::Socket(socket)) => work(socket),
-        _ => Err(Stop::Kernel),
-    }
+    work(&socket(fd).ok_or(Stop::Kernel)?)
 }
 
 /// As [`with_socket`], for `work` that does not wait for events: closing `fd` waits for it.
@@ -153,14 +161,14 @@ pub fn with_socket_briefly<T>(fd: RawFd, work: impl FnOnce(&Socket) -> Outcome<T
 
 #[inline(never)]
 pub fn socket(fd: RawFd) -> Option<Arc<Socket>> {
-    with_socket(fd, |socket| Ok(socket.clone())).ok()
+    if let Entry::Socket(socket) = get(fd)? { Some(socket) } else { None }
 }
 
 /// Gives [`Stop::Kernel`] if `fd` is no epoll set of the table.
 #[inline(always)]
 pub fn with_epoll<T>(fd: RawFd, work: impl FnOnce(&Arc<Epoll>) -> Outcome<T>) -> Outcome<T> {
-    match slot(fd).ok_or(Stop::Kernel)?.entry.load().as_deref() {
-        Some(Entry::Epoll(epoll)) => work(epoll),
+    match get(fd) {
+        Some(Entry::Epoll(epoll)) => work(&epoll),
         _ => Err(Stop::Kernel),
     }
 }
@@ -190,7 +198,7 @@ pub fn mark_private(fd: RawFd) {
 }
 
 fn replace(fd: RawFd, kind: Kind, entry: Option<Entry>) {
-    if let Some((Some(socket), _)) = new_slot(fd).map(|slot| slot.fill(kind, entry)) {
+    if let Some(Entry::Socket(socket)) = new_slot(fd).and_then(|slot| slot.fill(kind, entry)) {
         socket.remove_descriptor(fd);
     }
 }
@@ -200,9 +208,10 @@ fn replace(fd: RawFd, kind: Kind, entry: Option<Entry>) {
 /// # Safety
 /// This is the only thread, and it is in no call of this module.
 pub unsafe fn forked() {
-    for slot in (0..end()).filter_map(slot).filter(|slot| slot.socket.is_locked()) {
-        // SAFETY: its holder does not exist in this process.
-        unsafe { slot.socket.force_unlock() };
+    let is_locked = |slot: &&Slot| slot.entry.is_locked() || slot.socket.is_locked();
+    for Slot { entry, socket, .. } in (0..end()).filter_map(slot).filter(is_locked) {
+        // SAFETY: no holder exists in this process.
+        unsafe { (entry.force_unlock(), socket.force_unlock()) };
     }
 }
 

@@ -81,28 +81,50 @@ fn after(fd: c_int, work: impl FnOnce(&Arc<Socket>)) {
     }
 }
 
-/// Offers a call with one buffer to the stream's short path, which costs less than [`transfer`] does
-/// around it. With `None`, nothing has happened.
+/// What became of a call on the short path.
+enum Quick {
+    Done(isize),
+    /// The kernel is to make it, and [`passed`] must follow.
+    ForKernel,
+    /// Nothing has happened.
+    Declined,
+}
+
+/// Offers a call with one buffer to the carrier's short paths, which cost less than [`transfer`]
+/// does around them.
 #[inline(always)]
 fn quickly(
     (fd, start, len): (c_int, *const c_void, usize),
+    direction: Direction,
     work: impl FnOnce(&Socket, &dyn Carrier) -> usize,
-) -> Option<isize> {
+) -> Quick {
     if table::kind(fd) != Kind::Socket || !is_slice(start, len) {
-        return None;
+        return Quick::Declined;
     }
     cancel::point();
-    let mut count = 0;
+    let mut quick = Quick::Declined;
     let _ = guard::enter(
         #[inline(always)]
         || {
             table::with_socket_briefly(fd, |socket| {
-                count = socket.lasting_carrier().map_or(0, |carrier| work(socket, carrier));
+                let carrier = socket.lasting_carrier().ok_or(Stop::Kernel)?;
+                quick = match work(socket, carrier) {
+                    0 if carrier.leaves_to_kernel(direction, len) => Quick::ForKernel,
+                    0 => Quick::Declined,
+                    count => Quick::Done(count as isize),
+                };
                 Ok(())
             })
         },
     );
-    (count > 0).then_some(count as isize)
+    quick
+}
+
+/// Tells the carrier of the bytes that the kernel has moved for it, and gives `count` back.
+#[inline(never)]
+fn passed(fd: c_int, direction: Direction, count: isize) -> isize {
+    after(fd, |socket| transfer::passed(socket, direction, count.max(0) as usize));
+    count
 }
 
 /// A call that moves bytes on `fd`. With MSG_PEEK among `flags`, none leave the stream.
@@ -125,8 +147,7 @@ fn transfer(
     carried.unwrap_or_else(|| {
         let count = real();
         if is_carried {
-            let moved = if flags & libc::MSG_PEEK == 0 { count.max(0) as usize } else { 0 };
-            after(fd, |socket| transfer::passed(socket, direction, moved));
+            passed(fd, direction, if flags & libc::MSG_PEEK == 0 { count } else { 0 });
         }
         count
     })

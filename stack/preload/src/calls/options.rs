@@ -54,7 +54,7 @@ fn needs_kernel(level: c_int, name: c_int) -> bool {
 }
 
 fn options_changed(socket: &Socket, fd: c_int) {
-    if let Some(carrier) = &*socket.carrier() {
+    if let Some(carrier) = socket.carrier() {
         carrier.options_changed(socket, fd);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
-use super::{__chk_fail, is_carried, passing, quickly, slices, transfer};
+use super::{__chk_fail, Quick, is_carried, passed, passing, quickly, slices, transfer};
 use crate::carrier::Direction::In;
 use crate::guard::Outcome;
 use crate::real;
@@ -55,20 +55,24 @@ unsafe fn into_buffer(
     flags: c_int,
     real: impl FnOnce() -> isize,
 ) -> isize {
-    read_quickly(fd, buffer, len, flags).unwrap_or_else(|| {
-        let vector = iovec { iov_base: buffer, iov_len: len };
-        let ours =
-            |socket: &_, progress: &mut _| scatter(socket, fd, (&vector, 1), flags, progress);
-        transfer((fd, In, flags), ours, real)
-    })
+    match read_quickly(fd, buffer, len, flags) {
+        Quick::Done(count) => count,
+        Quick::ForKernel => passed(fd, In, real()),
+        Quick::Declined => {
+            let vector = iovec { iov_base: buffer, iov_len: len };
+            let ours =
+                |socket: &_, progress: &mut _| scatter(socket, fd, (&vector, 1), flags, progress);
+            transfer((fd, In, flags), ours, real)
+        }
+    }
 }
 
 #[inline(always)]
-unsafe fn read_quickly(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> Option<isize> {
+unsafe fn read_quickly(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> Quick {
     if flags & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) != 0 {
-        return None;
+        return Quick::Declined;
     }
-    quickly((fd, buffer, len), |socket, carrier| {
+    quickly((fd, buffer, len), In, |socket, carrier| {
         carrier.read_quickly(socket, slice::from_raw_parts_mut(buffer.cast(), len))
     })
 }
@@ -102,15 +106,20 @@ unsafe extern "C-unwind" fn recvfrom(
             *from_len = 0;
         }
     };
-    if let Some(count) = read_quickly(fd, buffer, len, flags) {
-        name_no_sender();
-        return count;
+    let real = || real::recvfrom(fd, buffer, len, flags, from, from_len);
+    match read_quickly(fd, buffer, len, flags) {
+        Quick::Done(count) => {
+            name_no_sender();
+            return count;
+        }
+        Quick::ForKernel => return passed(fd, In, real()),
+        Quick::Declined => {}
     }
     let vector = iovec { iov_base: buffer, iov_len: len };
     let ours = |socket: &_, progress: &mut _| {
         scatter(socket, fd, (&vector, 1), flags, progress).inspect(|_| name_no_sender())
     };
-    transfer((fd, In, flags), ours, || real::recvfrom(fd, buffer, len, flags, from, from_len))
+    transfer((fd, In, flags), ours, real)
 }
 
 #[unsafe(no_mangle)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
-use super::{connections, fail, is_carried, passing, quickly, slices, transfer};
+use super::{Quick, connections, fail, is_carried, passed, passing, quickly, slices, transfer};
 use crate::carrier::Carrier;
 use crate::carrier::Direction::Out;
 use crate::guard::Outcome;
@@ -40,11 +40,15 @@ unsafe fn from_buffer(
         let is_done = carrier.write_quickly(slice::from_raw_parts(buffer.cast(), len));
         if is_done { len } else { 0 }
     };
-    if flags & libc::MSG_OOB == 0
-        && let Some(count) = quickly((fd, buffer, len), write)
-    {
-        wait::note_send();
-        return count;
+    if flags & libc::MSG_OOB == 0 {
+        match quickly((fd, buffer, len), Out, write) {
+            Quick::Done(count) => {
+                wait::note_send();
+                return count;
+            }
+            Quick::ForKernel => return passed(fd, Out, real()),
+            Quick::Declined => {}
+        }
     }
     let vector = iovec { iov_base: buffer.cast_mut(), iov_len: len };
     transfer(

@@ -184,7 +184,7 @@ impl Entry {
         if self.look(round).0.is_some() {
             return false;
         }
-        let Some(carrier) = self.socket.carrier().clone() else { return true };
+        let Some(carrier) = self.socket.carrier() else { return true };
         let doorbell = carrier.doorbell();
         if doorbell != self.doorbell
             && let Ok(shadow) = place.inbox.shadow(place.fd)
@@ -215,12 +215,12 @@ impl Entry {
 impl Drop for Entry {
     fn drop(&mut self) {
         self.socket.remove_watch(&self.watch);
-        if let Some(carrier) = &*self.socket.carrier() {
+        if let Some(carrier) = self.socket.carrier() {
             carrier.disarm(&self.watch.clone().into());
         }
         // Closing would not be enough, since a child may have copies.
-        if let Some(shadow) = &*self.watch.inbox.shadow.load() {
-            for fd in self.doorbell.into_iter().chain(self.shadowed.map(|_| self.fd)) {
+        for fd in self.doorbell.into_iter().chain(self.shadowed.map(|_| self.fd)) {
+            if let Some(shadow) = &*self.watch.inbox.shadow.load() {
                 let _ = shadow.control(EPOLL_CTL_DEL, fd, 0, Source::Bell);
             }
         }

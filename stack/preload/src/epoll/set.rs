@@ -143,7 +143,7 @@ impl Set {
                     });
                 }
                 Source::Doorbell(key) if self.entries.contains(key) => {
-                    if let Some(carrier) = &*self.entries[key].socket.carrier() {
+                    if let Some(carrier) = self.entries[key].socket.carrier() {
                         carrier.answer_doorbell(event.events & !(libc::EPOLLIN as u32) != 0);
                     }
                 }

@@ -84,6 +84,17 @@ impl Carrier for Upgrade {
         self.steadily(|bypass| Some(bypass.write_quickly(from))) == Some(true)
     }
 
+    fn leaves_to_kernel(&self, direction: Direction, len: usize) -> bool {
+        if self.0.has_bypass() || !self.0.is_claimed() {
+            return false;
+        }
+        let mut state = lock(self.0.mutex());
+        let is_plain =
+            state.bypass.is_none() && (direction == Direction::In || state.needs_no_ration(len));
+        state.in_kernel[direction as usize] += u32::from(is_plain);
+        is_plain
+    }
+
     fn excuse(&self) -> Option<String> {
         self.0.excuse()
     }

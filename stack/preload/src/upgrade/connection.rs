@@ -129,7 +129,7 @@ impl Connection {
     /// It never waits. `None` for one that is only inherited: a closer look would count as using it.
     pub(super) fn excuse(&self) -> Option<String> {
         let excuse = self.state.try_lock().map(|state| state.excuse.to_string());
-        (!self.is_unclaimed.load(SeqCst)).then(|| excuse.unwrap_or("it is in a call".into()))
+        self.is_claimed().then(|| excuse.unwrap_or("it is in a call".into()))
     }
 
     pub(super) fn reroute(&self) {
@@ -180,10 +180,10 @@ impl Connection {
 
     /// How much of a write of `len` bytes TCP may have now, unless it may have all.
     pub(super) fn ration(&self, state: &mut State, fd: RawFd, len: usize) -> Option<usize> {
-        let carried = state.ledger.on_tcp(Direction::In) + state.ledger.on_tcp(Direction::Out);
-        if state.brake == Brake::Off || carried.saturating_add(len as u64) <= PIECE || len == 0 {
+        if state.needs_no_ration(len) {
             return None;
         }
+        let carried = state.carried();
         if state.setbacks > 0 || !state.ledger.may_drive() {
             state.brake = Brake::Off;
         } else if state.brake == Brake::Untried {
@@ -211,6 +211,7 @@ impl Connection {
         }
     }
 
+    #[cold]
     pub(super) fn move_if_busy(self: &Arc<Self>, fd: RawFd) {
         if !self.with(|state| state.is_due() && self.call_meeting(state, fd)) {
             return;
@@ -331,6 +332,15 @@ impl State {
             Some(bypass) => bypass.state.writing() == Writing::Tcp && !bypass.state.is_going_back(),
             None => self.meeting.is_some(),
         });
+    }
+
+    fn carried(&self) -> u64 {
+        self.ledger.on_tcp(Direction::In) + self.ledger.on_tcp(Direction::Out)
+    }
+
+    #[inline]
+    pub(super) fn needs_no_ration(&self, len: usize) -> bool {
+        self.brake == Brake::Off || self.carried().saturating_add(len as u64) <= PIECE || len == 0
     }
 
     fn is_due(&self) -> bool {

@@ -32,11 +32,10 @@ use smallvec::SmallVec;
 use carrier::Upgrade;
 pub use connection::Connection;
 
-use crate::carrier::Exit;
 use crate::report::Role;
 use crate::socket::Socket;
 use crate::table::{self, Kind};
-use crate::{guard, process};
+use crate::{config, guard, process};
 
 /// How long the end of a process waits for peers to take their part in going back.
 const EXIT_PATIENCE: Duration = Duration::from_secs(60);
@@ -63,13 +62,12 @@ pub fn accepted(socket: &Arc<Socket>, fd: RawFd, _listener: &Socket) {
 
 fn start(socket: &Arc<Socket>, fd: RawFd, role: Role, server: Option<SocketAddr>) {
     let connection = Connection::new(socket, fd, role, server);
-    socket.set_carrier(Some(Box::new(Upgrade(connection.clone()))));
-    if socket.descriptors().iter().any(|fd| *fd <= libc::STDERR_FILENO) {
-        connection.pin(Exit::Stdio.reason());
-    } else if let Some(reason) = socket.notes(|notes| notes.needs_kernel) {
+    socket.set_carrier(Some(Arc::new(Upgrade(connection.clone()))));
+    if let Some(reason) = socket.needs_kernel() {
         connection.pin(reason);
+    } else if config::get().upgrade_after == 0 {
+        connection.move_if_busy(fd);
     }
-    connection.move_if_busy(fd);
 }
 
 fn connection_of(socket: &Socket) -> Option<Arc<Connection>> {

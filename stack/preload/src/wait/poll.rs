@@ -188,7 +188,7 @@ fn sleep(
         let mut part = Some(*entry).filter(|entry| entry.fd >= 0);
         if let Some(socket) = socket_of(entry.fd) {
             socket.add_sleeper(&waker);
-            let (carrier, mut doorbell) = (socket.carrier().clone(), None);
+            let (carrier, mut doorbell) = (socket.carrier(), None);
             if let Some(carrier) = &carrier {
                 part = kernel_part(entry, carrier.kernel_events());
                 if let Some(fd) = carrier.doorbell() {

@@ -26,9 +26,14 @@ impl Connection {
     /// Call before each use. After a fork, the first one may have to get the connection back.
     #[inline]
     pub fn claim(&self) {
-        if self.is_unclaimed.load(SeqCst) {
+        if !self.is_claimed() {
             self.become_user();
         }
+    }
+
+    #[inline]
+    pub fn is_claimed(&self) -> bool {
+        !self.is_unclaimed.load(SeqCst)
     }
 
     #[cold]
