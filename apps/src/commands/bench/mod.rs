@@ -32,7 +32,7 @@ use crate::socket::resolve;
 use crate::units::{Pair, interval, quantity};
 
 const ROUNDS: u16 = 7;
-const TIME_LIMIT: Duration = Duration::from_secs(110);
+const TIME_LIMIT: Duration = Duration::from_secs(115);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -68,9 +68,9 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     rounds: Option<u16>,
     /// The length of each run
-    #[arg(short = 'l', value_name = "SECONDS", default_value = "0.05", value_parser = interval)]
+    #[arg(short = 'l', value_name = "SECONDS", default_value = "0.04", value_parser = interval)]
     length: Duration,
-    /// Stop measuring after this long [default: 110, or none with --rounds]
+    /// Stop measuring after this long [default: 115, or none with --rounds]
     #[arg(long, value_name = "SECONDS", value_parser = interval)]
     time_limit: Option<Duration>,
     /// Leave out UCX, rsockets and raw verbs
