@@ -9,3 +9,4 @@ mod paths;
 mod scale;
 mod sockets;
 mod streams;
+mod tending;

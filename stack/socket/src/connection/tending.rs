@@ -13,6 +13,10 @@ use crate::engine::Engine;
 use crate::publish::{self, Published};
 use crate::{Readiness, SdpStream};
 
+/// The pause between visits of medium urgency doubles, up to 40 ms, while each finds calls going on.
+/// That is less than a peer's transfer waits for a reader anyway.
+const MOST_DOUBLINGS: u32 = 2;
+
 /// How soon a connection needs a visit.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Urgency {
@@ -27,17 +31,17 @@ enum Urgency {
 }
 
 impl Urgency {
-    fn delay(self) -> Option<Duration> {
+    fn delay(self, doublings: u32) -> Option<Duration> {
         match self {
             Self::None => None,
             Self::Low => Some(Duration::from_millis(250)),
-            Self::Medium => Some(Duration::from_millis(10)),
+            Self::Medium => Some(Duration::from_millis(10 << doublings)),
             Self::High => Some(Duration::from_millis(2)),
         }
     }
 
-    fn met_by(delay: Option<Duration>) -> Self {
-        let meets = |urgency: &Self| delay.is_some() && delay <= urgency.delay();
+    fn met_by(delay: Option<Duration>, doublings: u32) -> Self {
+        let meets = |urgency: &Self| delay.is_some() && delay <= urgency.delay(doublings);
         [Self::High, Self::Medium, Self::Low].into_iter().find(meets).unwrap_or_default()
     }
 }
@@ -47,8 +51,11 @@ pub(super) struct Care {
     /// The urgency that the next visit meets.
     promised: Urgency,
     calls_seen: u32,
+    /// The visits in a row that have found calls going on, up to [`MOST_DOUBLINGS`].
+    doublings: u32,
     /// A ring has been asked for, and not yet answered.
     pub armed: bool,
+    /// An open connection's is unwatched only while a visit is near.
     pub doorbell: Option<Watch>,
     /// How many of the application's pollers listen to the doorbell.
     pub claims: u32,
@@ -63,6 +70,16 @@ impl Care {
     pub fn has_unnoticed_counts(&self) -> bool {
         publish::is_on() && self.promised == Urgency::None
     }
+
+    pub fn is_visit_near(&self) -> bool {
+        self.promised >= Urgency::Medium
+    }
+
+    /// Whether the background thread would hear of the next message.
+    #[inline(always)]
+    fn is_listening(&self) -> bool {
+        self.armed && self.doorbell.is_some()
+    }
 }
 
 impl Connection {
@@ -74,10 +91,10 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn urgency(&self, engine: &mut Engine, armed: bool) -> Urgency {
+    fn urgency(&self, engine: &mut Engine, care: &Care) -> Urgency {
         if engine.owes() {
             Urgency::High
-        } else if !armed && self.must_stay_armed() && !engine.is_over() {
+        } else if self.must_stay_armed() && !care.is_listening() && !engine.is_over() {
             Urgency::Medium
         } else if engine.holds_spare_memory() || publish::is_on() {
             Urgency::Low
@@ -89,7 +106,7 @@ impl Connection {
     #[inline(always)]
     pub(super) fn request_care(&self, inner: &mut Inner) {
         if let Inner { stage: Stage::Open(engine), care, .. } = inner
-            && let urgency = self.urgency(engine, care.armed)
+            && let urgency = self.urgency(engine, care)
             && urgency > care.promised
         {
             self.promise_care(inner, urgency);
@@ -104,7 +121,7 @@ impl Connection {
             self.take_over(inner);
         }
         inner.care.promised = urgency;
-        self.background.visit_in(self.id, urgency.delay().unwrap_or_default());
+        self.background.visit_in(self.id, urgency.delay(0).unwrap_or_default());
     }
 
     /// Call after a change to the engine's timers.
@@ -113,6 +130,10 @@ impl Connection {
     }
 
     pub(super) fn arm_doorbell(&self, inner: &mut Inner) {
+        if self.must_stay_armed() && inner.care.doorbell.is_none() {
+            // If this fails the visits go on, and find the news a little later.
+            let _ = self.watch_doorbell(inner, Some(Watch::PatientDoorbell));
+        }
         let wants_write = inner.wakers.wanted().contains(Readiness::WRITE);
         let Some(engine) = inner.open() else { return };
         let room = wants_write || engine.wants_room();
@@ -149,13 +170,21 @@ impl Connection {
         }
         self.wake_everyone_if_changed(inner);
         inner.report_progress();
-        let Inner { stage: Stage::Open(engine), care, .. } = inner else { return };
+        let Inner { stage: Stage::Open(engine), care, waiters, .. } = inner else { return };
         if released && engine.is_over() {
             return self.retire(inner);
         }
-        let look_in = self.urgency(engine, care.armed).delay().filter(|_| is_active && !released);
+        care.doublings = if is_active { (care.doublings + 1).min(MOST_DOUBLINGS) } else { 0 };
+        let mut urgency = self.urgency(engine, care);
+        if self.must_stay_armed() && *waiters > 0 && !engine.has_staged() {
+            // The waiting call hears every completion, and asks for a visit if it leaves work behind.
+            urgency = urgency.min(Urgency::Medium);
+        }
+        let is_unheard = self.must_stay_armed() && care.doorbell.is_none() && !engine.is_over();
+        let look_in =
+            urgency.delay(care.doublings).filter(|_| is_unheard || is_active && !released);
         let next = engine.tick(now).into_iter().chain(look_in).min();
-        care.promised = Urgency::met_by(next);
+        care.promised = Urgency::met_by(next, care.doublings);
         if let Some(delay) = next {
             self.background.visit_in(self.id, delay);
         }
@@ -243,7 +272,7 @@ impl Tended for Connection {
             None if cause == Cause::Timer && fastrand::u8(..8) > 0 => {
                 return self
                     .background
-                    .visit_in(self.id, Urgency::High.delay().unwrap_or_default());
+                    .visit_in(self.id, Urgency::High.delay(0).unwrap_or_default());
             }
             None => self.enter(),
         };

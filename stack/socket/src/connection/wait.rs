@@ -10,6 +10,7 @@ use std::{hint, io, mem, ptr};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 use sdp_fabric::shm::Awaited;
+use smallvec::SmallVec;
 
 use super::{Connection, Guard, Inner};
 use crate::background::Watch;
@@ -256,8 +257,11 @@ impl Connection {
     }
 
     fn arm_for_sleep(&self, inner: &mut Inner, room: bool) {
+        // In a run of short sleeps the doorbell is this thread's alone. A visit ends that.
+        let is_alone =
+            inner.care.is_visit_near() && inner.care.claims == 0 && inner.wakers.is_empty();
         // If this fails the background thread is woken too, and passes the news on.
-        let _ = self.watch_doorbell(inner, Some(Watch::PatientDoorbell));
+        let _ = self.watch_doorbell(inner, (!is_alone).then_some(Watch::PatientDoorbell));
         if let Some(engine) = inner.open() {
             engine.link().arm(room);
             inner.care.armed = true;
@@ -279,7 +283,7 @@ impl Connection {
         // SAFETY: the queue pair, and so its doorbell, lives as long as the connection.
         let doorbell = doorbell.map(|fd| unsafe { std::os::fd::BorrowedFd::borrow_raw(fd) });
         let fds = doorbell.iter().map(|fd| PollFd::new(fd, PollFlags::IN));
-        let mut fds: Vec<_> =
+        let mut fds: SmallVec<[_; 2]> =
             fds.chain(alarm.iter().map(|fd| PollFd::new(fd, PollFlags::IN))).collect();
         let polled = poll(&mut fds, nap.and_then(|nap| nap.try_into().ok()).as_ref());
         let rang = doorbell.is_some() && !fds[0].revents().is_empty();
@@ -292,7 +296,9 @@ impl Connection {
             }
         }
         if rang {
-            self.background.note_answer();
+            if inner.care.doorbell.is_some() {
+                self.background.note_answer();
+            }
             self.drain_doorbell(&mut inner, false);
             if !inner.wakers.is_empty() {
                 self.arm_doorbell(&mut inner);
