@@ -91,13 +91,15 @@ fn a_peer_is_answered_while_a_signal_handler_holds_the_sleeper() {
     static HELD: AtomicBool = AtomicBool::new(false);
     extern "C" fn hold(_: libc::c_int) {
         HELD.store(true, SeqCst);
-        while HELD.load(SeqCst) {
+        // If the test fails nobody lets go. The writer must give up first, or this would help it.
+        let deadline = Instant::now() + 2 * PATIENCE;
+        while HELD.load(SeqCst) && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(10));
         }
     }
     let listen = || {
         let stream = accept();
-        // SAFETY: the handler only sleeps and uses an atomic, and this thread outlives the scope.
+        // SAFETY: the handler uses only the clock and an atomic, and this thread outlives the scope.
         let sleeper = unsafe {
             libc::signal(libc::SIGUSR2, hold as *const () as usize);
             libc::pthread_self()
