@@ -4,22 +4,18 @@ use std::ffi::c_int;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::task::Waker;
 
+use arc_swap::ArcSwapOption;
 use rustix::net::sockopt;
-use sockets_direct::{Readiness, SdpStream, State};
+use sockets_direct::{EventClaim, Readiness, SdpStream, State};
 
 use crate::carrier::{Carrier, Events, Query};
 use crate::guard::{Outcome, explain};
 use crate::kernel::borrow;
 use crate::report;
 use crate::socket::Socket;
-
-const UNCLAIMED: RawFd = -1;
-/// A doorbell that has hung up stays readable, and has no more to tell.
-const HUNG_UP: RawFd = -2;
 
 /// The header that shares each buffer with the payload.
 const HEADER_LEN: u32 = 16;
@@ -47,7 +43,7 @@ fn readiness_of(events: Events) -> Readiness {
 pub struct Link {
     pub stream: SdpStream,
     /// Claimed at the first sleep, and kept: each claim costs system calls.
-    doorbell: AtomicI32,
+    claim: ArcSwapOption<EventClaim>,
 }
 
 impl Link {
@@ -62,7 +58,7 @@ impl Link {
     /// For a non-blocking stream that takes no options from the kernel's socket.
     pub fn plain(stream: SdpStream) -> Self {
         report::join_survey();
-        Self { stream, doorbell: AtomicI32::new(UNCLAIMED) }
+        Self { stream, claim: ArcSwapOption::empty() }
     }
 
     fn apply_options(&self, socket: &Socket, fd: RawFd) -> io::Result<()> {
@@ -144,7 +140,7 @@ impl Carrier for Link {
     }
 
     fn send(&self, _: &Socket, _: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
-        crate::wait::note_send();
+        crate::wait::ThreadSpin::note_send();
         let mut stream = &self.stream;
         Ok(match from {
             _ if flags & libc::MSG_OOB != 0 => self.send_urgently(from),
@@ -183,17 +179,19 @@ impl Carrier for Link {
     }
 
     fn doorbell(&self) -> Option<RawFd> {
-        if self.doorbell.load(Relaxed) == UNCLAIMED {
-            let claimed = self.stream.claim_doorbell().ok()??.as_raw_fd();
-            let _ = self.doorbell.compare_exchange(UNCLAIMED, claimed, Relaxed, Relaxed);
+        if self.claim.load().is_none() {
+            self.claim.store(Some(Arc::new(self.stream.claim_event_fd().ok()??)));
         }
-        Some(self.doorbell.load(Relaxed)).filter(|fd| *fd >= 0)
+        self.claim
+            .load()
+            .as_ref()
+            .filter(|claim| !claim.has_hung_up())
+            .map(|claim| claim.as_raw_fd())
     }
 
     fn answer_doorbell(&self, hung_up: bool) {
-        self.stream.answer_doorbell(hung_up);
-        if hung_up {
-            self.doorbell.store(HUNG_UP, Relaxed);
+        if let Some(claim) = &*self.claim.load() {
+            claim.drain(hung_up);
         }
     }
 
@@ -238,6 +236,6 @@ impl Carrier for Link {
     }
 
     fn forked(&self) {
-        self.doorbell.store(UNCLAIMED, Relaxed);
+        self.claim.store(None);
     }
 }

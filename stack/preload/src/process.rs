@@ -7,11 +7,13 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
+use sockets_direct::internal::Parker;
+
 use crate::epoll::Epoll;
 use crate::guard::{self, THREAD, lock};
 use crate::real::{self, ForkHook};
 use crate::socket::Socket;
-use crate::wait::alarm;
+use crate::wait::cancel;
 use crate::{config, private, report, table, upgrade};
 
 static PID: AtomicI32 = AtomicI32::new(0);
@@ -26,6 +28,8 @@ extern "C" fn on_load() {
         real::find_all();
         PID.store(pid(), Relaxed);
         sdp_fabric::descriptors::set_placer(private::adopt);
+        // A thread that ends is outside the library, where `close` refuses private descriptors.
+        Parker::set_disposer(|parker| guard::within(|| drop(parker)));
         config::get();
         report::open();
         // An allocator registers its hooks when it is first used. Ours allocate, so they come later.
@@ -109,7 +113,7 @@ extern "C" fn prepare() {
     hooks.iter().rev().for_each(|hooks| run(hooks.prepare));
     // SAFETY: as above.
     guards.extend(sockets.iter().map(|socket| unsafe { hold(socket.mutex()) }));
-    guards.push(Box::new((lock(&alarm::ALL), lock(&private::PLACING))));
+    guards.push(Box::new((lock(&cancel::PARKERS), lock(&private::PLACING))));
     FORK.set(Some(ManuallyDrop::new(Fork { guards, hooks, epolls, sockets, movable })));
 }
 
@@ -122,7 +126,7 @@ extern "C" fn in_child() {
     finish(|fork| {
         // SAFETY: a child has one thread, and `prepare` found it outside the library.
         unsafe { table::forked() };
-        alarm::forget_all();
+        sockets_direct::internal::note_fork();
         fork.hooks.iter().for_each(|hooks| run(hooks.child));
         upgrade::after_fork(&fork.movable);
         fork.sockets.iter().filter_map(|socket| socket.carrier()).for_each(|c| c.forked());

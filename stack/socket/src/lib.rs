@@ -25,11 +25,14 @@ mod buffer;
 mod builder;
 mod capture;
 mod connection;
+mod deprecated;
 pub mod engine;
 mod environment;
 mod fork;
 mod group;
 mod info;
+#[doc(hidden)]
+pub mod internal;
 mod lifecycle;
 mod listener;
 mod mio_source;
@@ -37,6 +40,7 @@ pub mod policy;
 pub mod poll;
 mod publish;
 mod readiness;
+mod runtime;
 mod settings;
 mod spin;
 mod stats;
@@ -48,6 +52,7 @@ mod transfer;
 
 pub use buffer::Buffer;
 pub use builder::Builder;
+pub use connection::EventClaim;
 pub use info::{Info, State};
 pub use listener::{Incoming, SdpListener};
 pub use publish::publish_metrics;
@@ -58,7 +63,3 @@ pub use settings::{InvalidSetting, Path, Profile, RecvPoll, Transport};
 pub use spin::pin_to_core;
 pub use stats::{Fallbacks, MessageCounts, PathBytes, Stats};
 pub use stream::SdpStream;
-
-// For the preload library.
-#[doc(hidden)]
-pub use {background::without_signals, spin::Spinner};

@@ -16,7 +16,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::connection::Connection;
+use crate::connection::{Connection, EventClaim};
 use crate::{Readiness, SdpListener, SdpStream};
 
 /// An eventfd that gives the poller an edge for each wake-up, and none for being registered.
@@ -58,16 +58,8 @@ impl Wake for Signal {
 pub(crate) struct Registration {
     token: Token,
     signal: Arc<Signal>,
-    claim: Option<Claim>,
-}
-
-/// The connection's doorbell is in the `Poll`.
-struct Claim(Arc<Connection>);
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.0.release_doorbell();
-    }
+    /// The connection's event descriptor is in the `Poll`.
+    claim: Option<EventClaim>,
 }
 
 impl Registration {
@@ -82,8 +74,10 @@ impl Registration {
     }
 
     fn end(self, registry: &Registry) -> io::Result<()> {
-        if let Some(Claim(connection)) = &self.claim {
-            connection.with_doorbell(|doorbell| registry.deregister(&mut SourceFd(&doorbell)))?;
+        if let Some(claim) = &self.claim {
+            claim
+                .connection()
+                .with_doorbell(|doorbell| registry.deregister(&mut SourceFd(&doorbell)))?;
         }
         registry.deregister(&mut SourceFd(&self.signal.fd.as_raw_fd()))
     }
@@ -93,8 +87,8 @@ impl Registration {
         let (token, interests) = (self.token, self.signal.interests);
         let register =
             |doorbell| registry.register(&mut SourceFd(&doorbell), token, Interest::READABLE);
-        if interests.is_readable() && self.claim.is_none() && connection.claim_for_mio(register)? {
-            self.claim = Some(Claim(connection.clone()));
+        if interests.is_readable() && self.claim.is_none() {
+            self.claim = connection.claim_for_mio(register)?;
         }
         let mut wanted = Readiness::empty();
         wanted.set(Readiness::READ, interests.is_readable());

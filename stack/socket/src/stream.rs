@@ -3,12 +3,11 @@
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::connection::{Connection, Options, Wait, not_connected};
+use crate::connection::{Connection, EventClaim, Options, Wait, not_connected};
 use crate::engine::{Engine, misuse};
 use crate::mio_source::Registration;
 use crate::{Buffer, Builder, Info, Readiness, RecvPoll, Stats};
@@ -419,23 +418,10 @@ impl SdpStream {
         self.connection.disarm(waker);
     }
 
-    /// Saves armed wakers their way through the background thread. The caller polls this descriptor,
-    /// and calls [`answer_doorbell`](Self::answer_doorbell) when it is readable. `None` while
-    /// connecting, and for a stream that shares a loop's completion queues.
-    pub fn claim_doorbell(&self) -> io::Result<Option<BorrowedFd<'_>>> {
-        // SAFETY: the queue pair, and so its doorbell, lives as long as the connection.
-        Ok(self.connection.claim_doorbell()?.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) }))
-    }
-
-    /// Ends one claim to the doorbell.
-    pub fn release_doorbell(&self) {
-        self.connection.release_doorbell();
-    }
-
-    /// Drains the doorbell and wakes the wakers that are due. If the poller saw a hang-up, say so;
-    /// the descriptor then stays readable for good, and has no more to tell.
-    pub fn answer_doorbell(&self, hung_up: bool) {
-        self.connection.answer_doorbell(hung_up);
+    /// Lets the caller's own poller watch the stream's event descriptor. `None` while connecting,
+    /// and for a stream that shares a loop's completion queues.
+    pub fn claim_event_fd(&self) -> io::Result<Option<EventClaim>> {
+        Ok(self.connection.claim_event_fd()?.map(|fd| EventClaim::new(self.connection.clone(), fd)))
     }
 }
 

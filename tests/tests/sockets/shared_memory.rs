@@ -207,10 +207,10 @@ fn a_waker_that_has_been_woken_costs_the_peer_no_more_rings() {
     (&a).write_all(&pattern(0, 1)).unwrap();
     eventually(|| woken.0.load(SeqCst));
     expect_pattern(&b, 0, 1, 1);
-    let before = a.stats().costs.doorbells;
+    let (before, claim) = (a.stats().costs.doorbells, b.claim_event_fd().unwrap().unwrap());
     for _ in 0..20 {
         (&a).write_all(&pattern(0, 1)).unwrap();
-        b.answer_doorbell(false);
+        claim.drain(false);
         expect_pattern(&b, 0, 1, 1);
     }
     // One may have been asked for before the wake-up.

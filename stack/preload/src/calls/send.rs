@@ -43,7 +43,7 @@ unsafe fn from_buffer(
     if flags & libc::MSG_OOB == 0 {
         match quickly((fd, buffer, len), Out, write) {
             Quick::Done(count) => {
-                wait::note_send();
+                wait::ThreadSpin::note_send();
                 return count;
             }
             Quick::ForKernel => return passed(fd, Out, real()),

@@ -26,9 +26,8 @@ pub use shadow::remove_marker;
 
 use crate::guard::{Outcome, Stop, lock};
 use crate::socket::Socket;
-use crate::table;
-use crate::wait::alarm::Alarm;
-use crate::wait::{Deadline, Spin, check_interruptions, kernel_is_due};
+use crate::wait::{Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due};
+use crate::{config, table};
 
 #[derive(Default)]
 pub struct Epoll {
@@ -64,7 +63,7 @@ impl Inbox {
 
     fn ring(&self) {
         if let Some(shadow) = &*self.shadow.load() {
-            shadow.bell.ring();
+            shadow.bell.notify();
         }
     }
 }
@@ -100,7 +99,7 @@ impl Watch {
             && let Some(fd) = self.epoll.upgrade().and_then(|epoll| epoll.descriptor())
             && let Ok(shadow) = self.inbox.shadow(fd)
         {
-            shadow.bell.ring();
+            shadow.bell.notify();
         }
     }
 
@@ -230,7 +229,8 @@ impl Epoll {
             }
             self.passed();
         }
-        let (mut spin, mut must_ask) = (Spin::default(), deadline.is_immediate() && !set.has_hot());
+        let (mut spin, mut must_ask) =
+            (ThreadSpin::default(), deadline.is_immediate() && !set.has_hot());
         let outcome = loop {
             let asks = std::mem::take(&mut must_ask) || !set.has_hot() || kernel_is_due();
             match set.collect(place, events, asks) {
@@ -245,7 +245,7 @@ impl Epoll {
             }
             if set.has_hot() && !deadline.is_immediate() {
                 drop(set);
-                let goes_on = spin.pause(|| deadline.has_passed());
+                let goes_on = spin.pause(config::get().recv_poll, deadline);
                 set = lock(&self.set);
                 if goes_on {
                     continue;
@@ -257,12 +257,12 @@ impl Epoll {
                     break Ok(0);
                 }
             } else if !set.cool_all(place) {
-                let alarm = Alarm::set();
+                let sleep = Sleep::prepare();
                 inbox.sleepers.fetch_add(1, SeqCst);
                 drop(set);
                 let nap =
                     if inbox.woken.is_empty() { deadline.left() } else { Some(Default::default()) };
-                let slept = alarm.sleep(
+                let slept = sleep.poll(
                     &mut [pollfd { fd, events: libc::POLLIN, revents: 0 }; 2],
                     nap,
                     mask,

@@ -134,7 +134,7 @@ impl Set {
         let Some(shadow) = place.inbox.shadow.load_full() else { return };
         for event in shadow.ready(&mut [NO_EVENT; 256]) {
             match Source::of(event) {
-                Source::Bell => shadow.bell.silence(),
+                Source::Bell => shadow.bell.drain(),
                 Source::Socket(key) if self.entries.contains(key) => {
                     let round = self.round;
                     let _ = self.update(key, |entry| {

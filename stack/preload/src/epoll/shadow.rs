@@ -1,13 +1,13 @@
 //! The library's own kernel epoll set, inside one of the program's.
 
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use libc::{EPOLL_CTL_ADD, EPOLLIN, epoll_event};
 use rustix::event::epoll;
+use sockets_direct::internal::EventFd;
 
 use crate::guard::{Outcome, Stop, errno};
-use crate::wait::alarm::Bell;
 use crate::{private, real};
 
 /// The data of the shadow's event in the program's set: no address, and no likely count.
@@ -44,14 +44,14 @@ impl Source {
 pub struct Shadow {
     set: OwnedFd,
     /// Rung for news that came in user space.
-    pub bell: Bell,
+    pub bell: EventFd,
 }
 
 impl Shadow {
     pub fn new(outer: RawFd) -> Outcome<Self> {
         let set = private::adopt(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let this = Self { set, bell: Bell::new()? };
-        this.control(EPOLL_CTL_ADD, this.bell.fd().as_raw_fd(), EPOLLIN as u32, Source::Bell)?;
+        let this = Self { set, bell: EventFd::new()? };
+        this.control(EPOLL_CTL_ADD, this.bell.as_fd().as_raw_fd(), EPOLLIN as u32, Source::Bell)?;
         let event = epoll_event { events: EPOLLIN as u32, u64: MARKER };
         control(outer, EPOLL_CTL_ADD, this.set.as_raw_fd(), event)?;
         Ok(this)

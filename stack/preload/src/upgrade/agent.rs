@@ -10,7 +10,7 @@ use std::{mem, ptr, thread};
 
 use crossbeam_queue::SegQueue;
 use rustix::thread::futex;
-use sockets_direct::without_signals;
+use sockets_direct::internal::without_signals;
 
 use super::Connection;
 use super::ledger::{Bell, Shared};

@@ -1,12 +1,12 @@
 //! Proof that a process on this host belongs to the user who has the other end of a connection.
 
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 
+use sdp_fabric::shm::peer_credentials;
 use sockets_direct::SdpStream;
 
 use super::diag;
-use crate::real;
 
 /// What the kernel shows for every user who has no name in this user namespace.
 const OVERFLOW_UID: u32 = 65534;
@@ -32,19 +32,5 @@ fn every_user_has_a_name() -> bool {
 }
 
 fn user_of(stream: &SdpStream) -> Option<u32> {
-    let socket = stream.claim_doorbell().ok()??.as_raw_fd();
-    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes.
-    let status = unsafe {
-        real::getsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &mut len,
-        )
-    };
-    stream.release_doorbell();
-    (status == 0).then_some(peer.uid)
+    Some(peer_credentials(stream.claim_event_fd().ok()??.as_fd()).ok()?.uid)
 }

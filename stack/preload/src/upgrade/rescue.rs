@@ -77,5 +77,5 @@ pub fn run(socket: BorrowedFd<'_>, rescue: Rescue, drained: &[u8]) -> io::Result
         finish();
         return Ok(());
     }
-    sockets_direct::without_signals(|| thread::Builder::new().spawn(finish)).map(drop)
+    sockets_direct::internal::without_signals(|| thread::Builder::new().spawn(finish)).map(drop)
 }

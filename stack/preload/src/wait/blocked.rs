@@ -3,8 +3,9 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use super::{Deadline, Spin, cancel, poll};
+use super::{Deadline, ThreadSpin, cancel, poll};
 use crate::carrier::Direction;
+use crate::config;
 use crate::guard::{AGAIN, Outcome, Stop};
 use crate::signals::{self, Caught};
 use crate::socket::Socket;
@@ -17,7 +18,7 @@ pub struct Blocked<'a> {
     has_progressed: bool,
     /// Known once the socket has been found to be a blocking one.
     spins: Option<bool>,
-    spin: Spin,
+    spin: ThreadSpin,
 }
 
 impl<'a> Blocked<'a> {
@@ -28,7 +29,7 @@ impl<'a> Blocked<'a> {
         direction: Direction,
         has_progressed: bool,
     ) -> Self {
-        Self { socket, fd, direction, has_progressed, spins: None, spin: Spin::default() }
+        Self { socket, fd, direction, has_progressed, spins: None, spin: ThreadSpin::default() }
     }
 
     #[inline]
@@ -60,7 +61,7 @@ impl<'a> Blocked<'a> {
         }
         cancel::check()?;
         let deadline = deadline.get_or_insert_with(from_kernel);
-        if self.spins == Some(true) && self.spin.pause(|| deadline.has_passed()) {
+        if self.spins == Some(true) && self.spin.pause(config::get().recv_poll, deadline) {
             return Ok(());
         }
         if deadline.has_passed() {

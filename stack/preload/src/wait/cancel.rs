@@ -1,19 +1,26 @@
 //! Thread cancellation. It unwinds the stack, so it may act only outside the library.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::Wake;
 
-use super::alarm;
-use crate::guard::{Outcome, Stop};
+use sockets_direct::internal::Parker;
+
+use crate::guard::{Outcome, Stop, lock};
 
 const DISABLE: c_int = 1;
 
 /// Calls of `pthread_cancel` so far, whichever thread they were for.
 static REQUESTS: AtomicU32 = AtomicU32::new(0);
 
+/// The parker of every thread that has slept in the library.
+pub static PARKERS: Mutex<Vec<Weak<Parker>>> = Mutex::new(Vec::new());
+
 thread_local! {
+    static REGISTERED: RefCell<Weak<Parker>> = const { RefCell::new(Weak::new()) };
     static SEEN: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -25,7 +32,20 @@ unsafe extern "C-unwind" {
 /// Sends every waiting thread back to a cancellation point.
 pub fn announce() {
     REQUESTS.fetch_add(1, SeqCst);
-    alarm::ring_all();
+    let parkers: Vec<_> = lock(&PARKERS).iter().filter_map(Weak::upgrade).collect();
+    parkers.into_iter().for_each(Wake::wake);
+}
+
+/// Has [`announce`] wake the calling thread through its `parker`.
+pub fn register(parker: &Arc<Parker>) {
+    let _ = REGISTERED.try_with(|registered| {
+        if registered.borrow().as_ptr() != Arc::as_ptr(parker) {
+            registered.replace(Arc::downgrade(parker));
+            let mut parkers = lock(&PARKERS);
+            parkers.retain(|known| known.strong_count() > 0);
+            parkers.push(Arc::downgrade(parker));
+        }
+    });
 }
 
 #[inline]

@@ -7,13 +7,12 @@ use std::time::Duration;
 use libc::{pollfd, sigset_t};
 use smallvec::SmallVec;
 
-use super::alarm::Alarm;
-use super::{Deadline, Spin, check_interruptions, kernel_is_due, note_kernel};
+use super::{Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, note_kernel};
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
-use crate::signals;
 use crate::socket::{SharedCarrier, Socket};
 use crate::table::{self, Kind};
+use crate::{config, signals};
 
 pub type PollFds = SmallVec<[pollfd; 16]>;
 
@@ -107,7 +106,7 @@ pub fn poll(
     mask: Option<&sigset_t>,
     call: &mut Call,
 ) -> Outcome<usize> {
-    let (mut spin, mut is_first) = (Spin::default(), true);
+    let (mut spin, mut is_first) = (ThreadSpin::default(), true);
     loop {
         let Look { mut ready, needs_kernel, rewards_spinning, any_carried } =
             look(fds, std::mem::take(&mut is_first));
@@ -123,7 +122,7 @@ pub fn poll(
         if ready > 0
             || (rewards_spinning
                 && !deadline.is_immediate()
-                && spin.pause(|| deadline.has_passed()))
+                && spin.pause(config::get().recv_poll, deadline))
         {
             if (needs_kernel || (mask.is_some() && ready == 0)) && kernel_is_due() {
                 ask_kernel(fds, mask.filter(|_| ready == 0))?;
@@ -178,8 +177,8 @@ fn sleep(
     mut nap: Option<Duration>,
     mask: Option<&sigset_t>,
 ) -> Outcome<()> {
-    let alarm = Alarm::set();
-    let waker = alarm.waker();
+    let sleep = Sleep::prepare();
+    let waker = sleep.waker();
     let mut polled: PollFds = [UNUSED].into_iter().collect();
     let mut origins = SmallVec::<[(usize, usize); 16]>::new();
     let mut armed = SmallVec::<[Armed; 4]>::new();
@@ -206,7 +205,7 @@ fn sleep(
             polled.push(part);
         }
     }
-    let outcome = alarm.sleep(&mut polled, nap, mask);
+    let outcome = sleep.poll(&mut polled, nap, mask);
     origins.iter().for_each(|&(index, place)| fds[index].revents = polled[place].revents);
     note_kernel(count_ready(fds) > 0);
     for Armed { index, socket, carrier, doorbell } in armed {

@@ -2,9 +2,10 @@
 
 use std::io;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::task::Waker;
 
-use super::{Connection, Inner, Stage};
+use super::{Connection, EventClaim, Inner, Stage};
 use crate::Readiness;
 use crate::background::Watch;
 
@@ -24,16 +25,16 @@ impl Connection {
         inner.present_or_future_doorbell().map_or(Ok(()), action)
     }
 
-    /// Has `register` listen to the doorbell, if there is one. True if that has made a claim.
+    /// Has `register` listen to the doorbell, if there is one. Returns the claim that this makes.
     pub fn claim_for_mio(
-        &self,
+        self: &Arc<Self>,
         register: impl FnOnce(RawFd) -> io::Result<()>,
-    ) -> io::Result<bool> {
+    ) -> io::Result<Option<EventClaim>> {
         let mut inner = self.lock()?;
-        let Some(doorbell) = inner.present_or_future_doorbell() else { return Ok(false) };
+        let Some(doorbell) = inner.present_or_future_doorbell() else { return Ok(None) };
         register(doorbell)?;
         inner.care.claims += 1;
-        Ok(true)
+        Ok(Some(EventClaim::new(self.clone(), doorbell)))
     }
 
     /// Starts, changes or ends a registration. What is ready now is signalled.

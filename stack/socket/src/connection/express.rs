@@ -1,14 +1,11 @@
 //! Reads and writes that the engine's short paths can serve, with as little around them as can be.
 
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{hint, ptr};
 
 use super::{Connection, Inner, Stage};
 use crate::engine::{Engine, Express};
 use crate::spin::Spinner;
-
-/// Looks that a thread takes for its reply before it lets go of the lock: a microsecond or two.
-const LOOKS_FOR_REPLY: u32 = 64;
 
 fn this_thread() -> usize {
     thread_local!(static MARKER: u8 = const { 0 });
@@ -106,32 +103,24 @@ impl Connection {
         spinner: &mut Spinner,
         mut look: impl FnMut(&mut Engine, bool) -> Express,
     ) -> Option<usize> {
-        let is_in_step = spinner.wait_for_reply();
-        if is_in_step && let Some(shm) = engine.link().unwrapped_shm() {
+        let mut spin = spinner.expect_reply();
+        if spin.has_waited()
+            && let Some(shm) = engine.link().unwrapped_shm()
+        {
             shm.expect_to_send();
         }
-        let mut looks = 0;
         let len = loop {
-            let awaited = match look(engine, is_in_step || looks > 0) {
+            let awaited = match look(engine, spin.has_waited()) {
                 Express::Found(len) => break len,
                 Express::Empty(awaited) => awaited,
                 Express::Declined => return None,
             };
             let waiter = self.waiter.get()?;
-            while {
-                looks += 1;
-                if looks > LOOKS_FOR_REPLY {
-                    spinner.reply_is_slow();
-                    return None;
-                }
-                !waiter.has_news(&awaited)
-            } {
-                hint::spin_loop();
+            if !spin.poll(|| waiter.has_news(&awaited)) {
+                return None;
             }
         };
-        spinner.reply_came(looks == 0);
-        if is_in_step || looks > 0 {
-            spinner.hit();
+        if spin.succeed() {
             engine.stats_mut().poll_hits += 1;
         }
         Some(len)

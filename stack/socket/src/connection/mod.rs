@@ -1,5 +1,6 @@
 //! An engine that threads share: its lock, and what every call does on its way in and out.
 
+mod claim;
 mod edges;
 mod express;
 mod handshake;
@@ -12,7 +13,6 @@ mod watch;
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use sdp_fabric::shm::Waiter;
 
+pub use claim::EventClaim;
 pub(crate) use share::Guard;
 pub(crate) use wait::{Attempt, Wait};
 
@@ -29,6 +30,7 @@ use crate::engine::{Engine, is_would_block, would_block};
 use crate::fork::Home;
 use crate::group::Group;
 use crate::readiness::Wakers;
+use crate::runtime::parker::Parker;
 use crate::spin::Spinner;
 use crate::{Readiness, RecvPoll, lifecycle};
 
@@ -91,7 +93,7 @@ pub(crate) struct Inner {
     waiters: u32,
     sleepers: u32,
     /// On `verbs`, a descriptor that wakes each sleeper.
-    alarms: Vec<Arc<OwnedFd>>,
+    alarms: Vec<Arc<Parker>>,
     wakers: Wakers,
     /// The count of arrivals that those wakers know of.
     arrivals_seen: u64,

@@ -1,13 +1,12 @@
 //! How a blocking call waits: spin, then arm, look once more, and sleep.
 
-use std::cell::OnceCell;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::task::Wake;
+use std::time::Duration;
 use std::{hint, io, mem, ptr};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use sdp_fabric::shm::Awaited;
 use smallvec::SmallVec;
@@ -15,13 +14,12 @@ use smallvec::SmallVec;
 use super::{Connection, Guard, Inner};
 use crate::background::Watch;
 use crate::engine::{Engine, is_would_block, would_block};
+use crate::runtime::parker::Parker;
+use crate::spin::{STREAMING_AFTER, Spin, Stopwatch};
 use crate::{Readiness, RecvPoll};
 
 /// Looks at the fabric between two looks at the clock.
 const LOOKS: u32 = 128;
-
-/// Reads in a row, after which the peer is taken to be streaming.
-const STREAMING_AFTER: u32 = 4;
 
 /// While the peer copies this much by RDMA, spinning would only double the CPU time.
 const WORTH_SLEEPING: usize = 1 << 20;
@@ -67,21 +65,6 @@ pub(crate) struct Attempt {
 
 const RETRY: Attempt = Attempt { may_block: true, waited: true, expects_one: false };
 
-/// The time since a wait was first found to be long. Short waits never read the clock.
-#[derive(Default)]
-struct Stopwatch(Option<Instant>);
-
-impl Stopwatch {
-    fn elapsed(&mut self) -> Duration {
-        let now = Instant::now();
-        now - *self.0.get_or_insert(now)
-    }
-}
-
-thread_local! {
-    static ALARM: OnceCell<Arc<OwnedFd>> = const { OnceCell::new() };
-}
-
 impl Connection {
     #[inline(always)]
     pub(super) fn wait<'a, T>(
@@ -100,12 +83,13 @@ impl Connection {
         let peer_is_copying = !wait.is_read()
             && setting == RecvPoll::Adaptive
             && inner.open().is_some_and(|engine| engine.advertised_len() > WORTH_SLEEPING);
-        let budget =
-            if peer_is_copying { Duration::ZERO } else { inner.spinners[side].budget(setting) };
-        let budget = timeout.map_or(budget, |timeout| budget.min(timeout));
+        let mut spin = if peer_is_copying {
+            Spin::default()
+        } else {
+            inner.spinners[side].start(setting, timeout)
+        };
         let mut stopwatch = Stopwatch::default();
-        let mut rounds = 0_u32;
-        while !budget.is_zero() {
+        while spin.has_budget() {
             let saw_news;
             (inner, saw_news) = self.spin(inner, wait);
             let retry = Attempt { expects_one: inner.reads_in_a_row < STREAMING_AFTER, ..RETRY };
@@ -115,13 +99,13 @@ impl Connection {
                 inner.count(|stats| &mut stats.poll_hits);
                 return (inner, outcome);
             }
-            rounds = rounds.wrapping_add(1);
-            if (!saw_news || rounds.is_multiple_of(8))
-                && self.has_spun_out(&mut inner, wait, &mut stopwatch, budget)
+            if (spin.count_round() || !saw_news)
+                && spin.expire(
+                    self.time_spin(&mut inner, wait, &mut stopwatch),
+                    &mut inner.spinners[side],
+                )
             {
-                inner.spinners[side].miss();
                 inner.count(|stats| &mut stats.poll_misses);
-                break;
             }
         }
         self.sleep_until_done(inner, wait, timeout, stopwatch, &mut call)
@@ -167,19 +151,13 @@ impl Connection {
     }
 
     #[inline(never)]
-    fn has_spun_out(
-        &self,
-        inner: &mut Inner,
-        wait: Wait,
-        stopwatch: &mut Stopwatch,
-        budget: Duration,
-    ) -> bool {
+    fn time_spin(&self, inner: &mut Inner, wait: Wait, stopwatch: &mut Stopwatch) -> Duration {
         let elapsed = stopwatch.elapsed();
         // A long spin has the duties of a sleep.
         if elapsed > Duration::from_micros(200) {
             self.prepare_to_stall(inner, wait);
         }
-        elapsed >= budget
+        elapsed
     }
 
     /// Returns how soon this has to be done again.
@@ -273,7 +251,7 @@ impl Connection {
         mut inner: Guard<'a>,
         nap: Option<Duration>,
     ) -> (Guard<'a>, io::Result<()>) {
-        let alarm = thread_alarm();
+        let alarm = Parker::current().inspect(|parker| parker.park());
         let doorbell = inner.doorbell();
         let is_deaf = alarm.is_none() || (doorbell.is_none() && inner.open().is_some());
         let nap = nap.into_iter().chain(is_deaf.then_some(GROUP_NAP)).min();
@@ -290,10 +268,8 @@ impl Connection {
 
         let mut inner = self.enter();
         if let Some(alarm) = &alarm {
-            match inner.alarms.iter().position(|known| Arc::ptr_eq(known, alarm)) {
-                Some(index) => drop(inner.alarms.swap_remove(index)),
-                None => drop(rustix::io::read(alarm, &mut [0; 8])),
-            }
+            inner.alarms.retain(|known| !Arc::ptr_eq(known, alarm));
+            alarm.resume(fds.last().is_some_and(|fd| !fd.revents().is_empty()));
         }
         if rang {
             if inner.care.doorbell.is_some() {
@@ -314,9 +290,7 @@ impl Connection {
         {
             waiter.wake();
         }
-        for alarm in inner.alarms.drain(..) {
-            let _ = rustix::io::write(&alarm, &1_u64.to_ne_bytes());
-        }
+        inner.alarms.drain(..).for_each(Wake::wake);
     }
 }
 
@@ -327,18 +301,6 @@ impl Inner {
             *counter(engine.stats_mut()) += 1;
         }
     }
-}
-
-/// The descriptor by which other threads wake this one. `None` when there is none to be had.
-fn thread_alarm() -> Option<Arc<OwnedFd>> {
-    let get = |alarm: &OnceCell<Arc<OwnedFd>>| {
-        if alarm.get().is_none() {
-            let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?;
-            alarm.set(Arc::new(fd)).ok()?;
-        }
-        alarm.get().cloned()
-    };
-    ALARM.try_with(get).ok()?
 }
 
 /// Whether whichever handler has just run asked for SA_RESTART.

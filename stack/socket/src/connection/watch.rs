@@ -93,7 +93,7 @@ impl Connection {
         }
     }
 
-    pub fn claim_doorbell(&self) -> io::Result<Option<RawFd>> {
+    pub fn claim_event_fd(&self) -> io::Result<Option<RawFd>> {
         let mut inner = self.lock()?;
         let doorbell = inner.doorbell();
         if doorbell.is_some() {
@@ -103,15 +103,16 @@ impl Connection {
         Ok(doorbell)
     }
 
-    pub fn release_doorbell(&self) {
+    pub fn release_event_fd(&self) {
         let Ok(mut inner) = self.lock() else { return };
         inner.care.claims = inner.care.claims.saturating_sub(1);
-        if inner.care.claims == 0 {
+        // A claim may outlive its stream, whose close has settled who watches the descriptor.
+        if inner.care.claims == 0 && !inner.care.released {
             let _ = self.watch_doorbell(&mut inner, Some(Watch::Doorbell));
         }
     }
 
-    pub fn answer_doorbell(&self, hung_up: bool) {
+    pub fn drain_event_fd(&self, hung_up: bool) {
         let Ok(mut inner) = self.lock() else { return };
         self.background.note_answer();
         self.answer(&mut inner, hung_up);

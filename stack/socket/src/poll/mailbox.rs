@@ -1,26 +1,24 @@
 //! How other threads reach a loop.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Wake;
 
 use crossbeam_queue::SegQueue;
-use rustix::event::{EventfdFlags, eventfd};
 
-use super::slumber::Slumber;
 use super::{Key, Source};
 use crate::group::Group;
+use crate::runtime::parker::{EventFd, ParkFlag};
 
 pub(super) struct Mailbox {
     /// Sources whose wakers have been woken.
     pub woken: SegQueue<Key>,
     /// Another thread wants `turn` to return.
     pub interrupted: AtomicBool,
-    pub slumber: Slumber,
-    pub alarm: OwnedFd,
+    pub slumber: ParkFlag,
+    pub alarm: EventFd,
 }
 
 impl Mailbox {
@@ -28,15 +26,15 @@ impl Mailbox {
         Ok(Self {
             woken: SegQueue::new(),
             interrupted: AtomicBool::new(false),
-            slumber: Slumber::default(),
-            alarm: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            slumber: ParkFlag::default(),
+            alarm: EventFd::new()?,
         })
     }
 
     /// Call after leaving something.
     fn rouse(&self) {
-        if self.slumber.disturb() {
-            let _ = rustix::io::write(&self.alarm, &1_u64.to_ne_bytes());
+        if self.slumber.unpark() {
+            self.alarm.notify();
         }
     }
 }

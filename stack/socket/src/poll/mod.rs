@@ -33,7 +33,6 @@
 
 mod mailbox;
 mod poll_loop;
-mod slumber;
 mod source;
 
 pub use mailbox::Remote;

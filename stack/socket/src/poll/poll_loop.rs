@@ -1,4 +1,4 @@
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
@@ -11,9 +11,10 @@ use slab::Slab;
 use super::mailbox::{Mailbox, SourceWaker};
 use super::source::{from_epoll, to_epoll};
 use super::{Remote, Source};
+use crate::connection::EventClaim;
 use crate::group::Group;
 use crate::publish::LoopWaits;
-use crate::spin::Spinner;
+use crate::spin::{Spin, Spinner};
 use crate::{Readiness, RecvPoll};
 
 const ALARM: u64 = u64::MAX;
@@ -59,7 +60,7 @@ struct Entry<T> {
     interest: Readiness,
     waker: Waker,
     /// A stream's doorbell, once the loop has claimed it.
-    doorbell: Option<RawFd>,
+    doorbell: Option<EventClaim>,
     /// When it was last ready, while it is on the busy list.
     busy_since: Option<Instant>,
 }
@@ -169,11 +170,7 @@ impl<T> PollLoop<T> {
         source.disarm(&waker);
         match (&source, doorbell) {
             (Source::Fd(fd), _) => drop(epoll::delete(&self.epoll, fd)),
-            (Source::Stream(stream), Some(doorbell)) => {
-                // SAFETY: the stream keeps its doorbell open.
-                let _ = epoll::delete(&self.epoll, unsafe { BorrowedFd::borrow_raw(doorbell) });
-                stream.release_doorbell();
-            }
+            (_, Some(claim)) => drop(epoll::delete(&self.epoll, claim)),
             _ => {}
         }
         Some((source, value))
@@ -235,8 +232,9 @@ impl<T> PollLoop<T> {
         let left = |now: Instant| timeout.map(|timeout| timeout.saturating_sub(now - start));
         let spins = (!self.busy.is_empty() || self.recv_poll == RecvPoll::Forever)
             && timeout != Some(Duration::ZERO);
-        let budget = if spins { self.spinner.budget(self.recv_poll) } else { Duration::ZERO };
-        while self.now - start < budget {
+        let mut spin =
+            if spins { self.spinner.start(self.recv_poll, None) } else { Spin::default() };
+        while spin.has_budget() {
             hint::spin_loop();
             calls = self.pass(false, &mut handler)?;
             if calls > 0 {
@@ -246,10 +244,7 @@ impl<T> PollLoop<T> {
             if calls > 0 || left(self.now) == Some(Duration::ZERO) || self.take_interrupt() {
                 return Ok(calls);
             }
-        }
-        if !budget.is_zero() {
-            self.spinner.miss();
-            self.waits.misses += 1;
+            self.waits.misses += u64::from(spin.expire(self.now - start, &mut self.spinner));
         }
         loop {
             let nap = left(self.now);
@@ -370,18 +365,12 @@ impl<T> PollLoop<T> {
             return true;
         };
         // Without its doorbell a stream is still woken, by way of the background thread.
-        if let (Source::Stream(stream), None) = (&entry.source, entry.doorbell)
-            && let Ok(Some(doorbell)) = stream.claim_doorbell()
+        if let (Source::Stream(stream), None) = (&entry.source, &entry.doorbell)
+            && let Ok(Some(claim)) = stream.claim_event_fd()
+            && epoll::add(&self.epoll, &claim, key.event_data(), EventFlags::IN | EventFlags::ET)
+                .is_ok()
         {
-            match epoll::add(
-                &self.epoll,
-                doorbell,
-                key.event_data(),
-                EventFlags::IN | EventFlags::ET,
-            ) {
-                Ok(()) => entry.doorbell = Some(doorbell.as_raw_fd()),
-                Err(_) => stream.release_doorbell(),
-            }
+            entry.doorbell = Some(claim);
         }
         let is_armed = entry.source.arm(entry.interest, &entry.waker);
         if is_armed {
@@ -401,7 +390,7 @@ impl<T> PollLoop<T> {
     }
 
     fn sleep(&mut self, nap: Option<Duration>, handler: &mut Handler<'_, T>) -> io::Result<usize> {
-        self.remote.mailbox.slumber.begin();
+        self.remote.mailbox.slumber.park();
         let has_work = self.has_mail()
             || !self.busy.is_empty()
             || self.remote.mailbox.interrupted.load(Relaxed);
@@ -418,7 +407,7 @@ impl<T> PollLoop<T> {
         let mut events = [mem::MaybeUninit::uninit(); 256];
         let nap = nap.and_then(|nap| nap.try_into().ok());
         let waited = epoll::wait(&self.epoll, &mut events, nap.as_ref());
-        self.remote.mailbox.slumber.end();
+        self.remote.mailbox.slumber.resume();
         self.kernel_asked = self.read_clock();
         let (events, _) = waited?;
         events.iter().map(|event| self.handle_event(event.data.u64(), event.flags, handler)).sum()
@@ -439,7 +428,9 @@ impl<T> PollLoop<T> {
         let Some(entry) = self.entry(key) else { return Ok(0) };
         let ready = from_epoll(flags);
         match &entry.source {
-            Source::Stream(stream) => stream.answer_doorbell(flags.contains(EventFlags::HUP)),
+            Source::Stream(_) => {
+                entry.doorbell.iter().for_each(|claim| claim.drain(flags.contains(EventFlags::HUP)))
+            }
             Source::Fd(_) if !entry.interest.is_empty() => {
                 match handler(key, &entry.source, &mut entry.value, ready) {
                     Next::Await(interest) => self.set_interest(key, interest)?,

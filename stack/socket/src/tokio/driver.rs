@@ -4,10 +4,7 @@
 //! between. A ring does not say which direction it is for: it wakes both, and the first answers it.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker, ready};
 
 use tokio::io::Interest;
@@ -15,6 +12,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::task::coop;
 
 use super::Slot;
+use crate::connection::EventClaim;
 use crate::engine::is_would_block;
 use crate::{Readiness, SdpStream};
 
@@ -30,17 +28,14 @@ impl Wake for Tasks {
 
 pub(super) struct Driver {
     pub stream: SdpStream,
-    doorbell: Option<AsyncFd<RawFd>>,
-    /// The doorbell is readable for good, and has no more to tell.
-    hung_up: AtomicBool,
+    doorbell: Option<AsyncFd<EventClaim>>,
     tasks: Arc<Tasks>,
 }
 
 impl Driver {
     pub fn new(stream: SdpStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        let mut this =
-            Self { stream, doorbell: None, hung_up: AtomicBool::new(false), tasks: Arc::default() };
+        let mut this = Self { stream, doorbell: None, tasks: Arc::default() };
         this.listen_to_doorbell()?;
         Ok(this)
     }
@@ -48,13 +43,11 @@ impl Driver {
     /// Without its doorbell, as while it connects, a stream is woken by the background thread.
     pub fn listen_to_doorbell(&mut self) -> io::Result<()> {
         if self.doorbell.is_none()
-            && let Some(doorbell) = self.stream.claim_doorbell()?
+            && let Some(claim) = self.stream.claim_event_fd()?
         {
-            // SAFETY: the stream keeps its doorbell open, and `drop` ends this before the stream.
-            let registered = unsafe {
-                AsyncFd::register_with_interest(doorbell.as_raw_fd(), Interest::READABLE)
-            };
-            self.doorbell = Some(registered.inspect_err(|_| self.stream.release_doorbell())?);
+            // SAFETY: the claim keeps its descriptor open, and always names the same one.
+            self.doorbell =
+                Some(unsafe { AsyncFd::register_with_interest(claim, Interest::READABLE) }?);
         }
         Ok(())
     }
@@ -95,24 +88,14 @@ impl Driver {
     fn answer_rings(&self) -> io::Result<()> {
         let Some(doorbell) = &self.doorbell else { return Ok(()) };
         let both = Waker::from(self.tasks.clone());
-        while !self.hung_up.load(Relaxed)
+        while !doorbell.get_ref().has_hung_up()
             && let Poll::Ready(mut ring) =
                 doorbell.poll_read_ready(&mut Context::from_waker(&both))?
         {
             let hung_up = ring.ready().is_read_closed();
             ring.clear_ready();
-            self.hung_up.fetch_or(hung_up, Relaxed);
-            self.stream.answer_doorbell(hung_up);
+            doorbell.get_ref().drain(hung_up);
         }
         Ok(())
-    }
-}
-
-impl Drop for Driver {
-    fn drop(&mut self) {
-        // It leaves the runtime's poller while the stream still keeps it open.
-        if self.doorbell.take().is_some() {
-            self.stream.release_doorbell();
-        }
     }
 }

@@ -6,14 +6,14 @@ use loom::thread;
 
 use crate::check;
 use crate::kernel::Bell;
-use crate::slumber::Slumber;
+use crate::park_flag::ParkFlag;
 
 #[derive(Default)]
 struct Mailbox {
     /// Stands for the queues and the interrupt flag, with no more ordering than the weakest has.
     letters: AtomicU32,
-    slumber: Slumber,
-    alarm: Bell,
+    flag: ParkFlag,
+    event_fd: Bell,
 }
 
 fn all_letters_are_seen(senders: u32, letters_each: u32, preemptions: usize) {
@@ -24,20 +24,20 @@ fn all_letters_are_seen(senders: u32, letters_each: u32, preemptions: usize) {
             thread::spawn(move || {
                 for _ in 0..letters_each {
                     mailbox.letters.fetch_add(1, Relaxed);
-                    if mailbox.slumber.disturb() {
-                        mailbox.alarm.ring();
+                    if mailbox.flag.unpark() {
+                        mailbox.event_fd.ring();
                     }
                 }
             });
         }
         let mut seen = 0;
         while seen < senders * letters_each {
-            mailbox.slumber.begin();
+            mailbox.flag.park();
             let letters = mailbox.letters.load(Relaxed);
             if letters == seen {
-                mailbox.alarm.await_and_drain();
+                mailbox.event_fd.await_and_drain();
             }
-            mailbox.slumber.end();
+            mailbox.flag.resume();
             seen = letters;
         }
     });

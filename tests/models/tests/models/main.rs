@@ -3,9 +3,9 @@
 
 mod kernel;
 mod mailbox;
+#[path = "../../../../stack/socket/src/runtime/parker/flag.rs"]
+mod park_flag;
 mod shm;
-#[path = "../../../../stack/socket/src/poll/slumber.rs"]
-mod slumber;
 #[allow(dead_code, reason = "the models need only part of it")]
 #[path = "../../../../stack/fabric/src/shm/wake.rs"]
 mod wake;

@@ -1,0 +1,77 @@
+//! A poller's claim on a connection's event descriptor.
+
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Connection;
+use crate::runtime::parker::fork_generation;
+
+/// A stream's event descriptor, for the caller's own poller to watch.
+///
+/// The descriptor becomes readable when a waker that was given to [`arm`](crate::SdpStream::arm)
+/// may be due. The holder then calls [`drain`](Self::drain), which wakes such wakers without a
+/// detour through the background thread. Dropping the claim hands that work back to the background
+/// thread. A claim keeps the descriptor open, but not the stream.
+pub struct EventClaim {
+    connection: Arc<Connection>,
+    fd: RawFd,
+    hung_up: AtomicBool,
+    /// A forked child starts with no claims, so it has none to release.
+    generation: u32,
+}
+
+impl EventClaim {
+    /// Takes charge of a claim on `fd` that `connection` has already counted.
+    pub(crate) fn new(connection: Arc<Connection>, fd: RawFd) -> Self {
+        Self { connection, fd, hung_up: AtomicBool::new(false), generation: fork_generation() }
+    }
+
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    /// Consumes the descriptor's events, and wakes the wakers that are due. `hung_up` says whether
+    /// the poller reported a hang-up.
+    pub fn drain(&self, hung_up: bool) {
+        self.connection.drain_event_fd(hung_up);
+        if hung_up {
+            self.hung_up.store(true, Relaxed);
+        }
+    }
+
+    /// Whether a hang-up has been drained. The descriptor then stays readable and has no further
+    /// events, so a level-triggered poller must stop watching it.
+    pub fn has_hung_up(&self) -> bool {
+        self.hung_up.load(Relaxed)
+    }
+}
+
+impl AsFd for EventClaim {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the queue pair, and so its event descriptor, lives as long as the connection.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
+    }
+}
+
+impl AsRawFd for EventClaim {
+    fn as_raw_fd(&self) -> RawFd {
+        self.fd
+    }
+}
+
+impl Drop for EventClaim {
+    fn drop(&mut self) {
+        if self.generation == fork_generation() {
+            self.connection.release_event_fd();
+        }
+    }
+}
+
+impl fmt::Debug for EventClaim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EventClaim").field("fd", &self.fd).finish_non_exhaustive()
+    }
+}

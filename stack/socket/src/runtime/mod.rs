@@ -1,0 +1,3 @@
+//! What the stack needs of threads and of the process.
+
+pub mod parker;
