@@ -38,6 +38,7 @@ mod listener;
 mod mio_source;
 pub mod policy;
 pub mod poll;
+mod poller;
 mod publish;
 mod readiness;
 mod runtime;

@@ -5,21 +5,23 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use rustix::event::epoll::EventFlags;
+use sockets_direct::internal::{Key, Pollable};
 
-use super::shadow::{self, Source};
-use super::{Place, Watch};
+use super::{Place, Watch, shadow};
 use crate::carrier::Events;
 use crate::guard::Outcome;
+use crate::kernel::borrow;
 use crate::socket::Socket;
 use crate::table;
 
 const EDGE: u32 = libc::EPOLLET as u32;
 const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
-pub const NO_EVENT: epoll_event = epoll_event { events: 0, u64: 0 };
+const NO_EVENT: epoll_event = epoll_event { events: 0, u64: 0 };
 
 /// What an edge-triggered entry is compared with: the state when it was last reported.
 #[derive(Clone, Copy, Default)]
-pub struct Sighting {
+pub struct EdgeState {
     events: Events,
     arrivals: u64,
     exhaustions: u32,
@@ -27,23 +29,20 @@ pub struct Sighting {
 
 pub struct Entry {
     pub socket: Arc<Socket>,
-    pub fd: RawFd,
+    fd: RawFd,
     pub watch: Arc<Watch>,
     /// `None` once it is deleted. It stays until the socket closes: programs soon add it again.
     pub request: Option<epoll_event>,
     /// It is one-shot, and has been reported.
     spent: bool,
     /// It is in the program's own set, and the library has no part in its events.
-    pub direct: bool,
+    direct: bool,
     /// What the shadow asks of its kernel side, if anything.
     shadowed: Option<u32>,
     doorbell: Option<RawFd>,
     /// What the shadow has said of its kernel side, and in which round.
     pub from_kernel: (u32, u64),
-    reported: Sighting,
-    pub hot: bool,
-    /// Looks since it last had an event.
-    pub idle_looks: u32,
+    reported: EdgeState,
 }
 
 impl Entry {
@@ -59,13 +58,11 @@ impl Entry {
             shadowed: None,
             doorbell: None,
             from_kernel: (0, 0),
-            reported: Sighting::default(),
-            hot: false,
-            idle_looks: 0,
+            reported: EdgeState::default(),
         }
     }
 
-    /// Whether the library has to look after it.
+    /// Whether the library answers for its events.
     pub fn is_attended(&self) -> bool {
         self.request.is_some() && !self.direct
     }
@@ -77,7 +74,7 @@ impl Entry {
     /// Takes what `epoll_ctl` asks for. If that fails, the old request stays.
     pub fn change(&mut self, place: Place, request: Option<epoll_event>) -> Outcome<()> {
         let before = std::mem::replace(&mut self.request, request);
-        (self.spent, self.reported, self.from_kernel.0) = (false, Sighting::default(), 0);
+        (self.spent, self.reported, self.from_kernel.0) = (false, EdgeState::default(), 0);
         if request.is_some_and(|request| request.events & EDGE != 0) {
             self.socket.watch_edges();
         }
@@ -105,23 +102,22 @@ impl Entry {
             // Any doorbell has been closed, and its number may come again.
             self.doorbell = None;
         }
-        if self.is_attended() && place.inbox.shadow.load().is_none() {
-            place.inbox.shadow(place.fd)?;
+        if self.is_attended() && place.shared.shadow.load().is_none() {
+            place.shared.shadow(place.fd)?;
         }
         let wanted = self.live_request().and_then(|request| {
             let is_asked = Events::asked(request.events).intersects(kernel_events);
             is_asked.then_some(request.events & (kernel_events.bits() | EDGE))
         });
-        let operation = match (self.shadowed, wanted) {
-            (None, Some(_)) => EPOLL_CTL_ADD,
-            (Some(_), None) => EPOLL_CTL_DEL,
-            (Some(old), Some(new)) if old != new || (is_new_request && new & EDGE != 0) => {
-                EPOLL_CTL_MOD
+        if wanted != self.shadowed || wanted.is_some_and(|new| is_new_request && new & EDGE != 0) {
+            let (shadow, fd, key) =
+                (place.shared.shadow(place.fd)?, borrow(self.fd), self.watch.key);
+            match (self.shadowed, wanted.map(EventFlags::from_bits_retain)) {
+                (None, Some(interest)) => shadow.add(fd, key, interest)?,
+                (Some(_), Some(interest)) => shadow.modify(fd, key, interest)?,
+                (_, None) => shadow.delete(fd),
             }
-            _ => return Ok(()),
-        };
-        let source = Source::Socket(self.watch.key);
-        place.inbox.shadow(place.fd)?.control(operation, self.fd, wanted.unwrap_or(0), source)?;
+        }
         self.shadowed = wanted;
         Ok(())
     }
@@ -133,14 +129,14 @@ impl Entry {
 
     /// The events to report now, if any, and whether spinning for them may pay.
     #[inline]
-    pub fn look(&mut self, round: u64) -> (Option<Sighting>, bool) {
+    pub fn look(&mut self, round: u64) -> (Option<EdgeState>, bool) {
         let Some(request) = self.live_request() else { return (None, self.request.is_none()) };
         let (interest, is_edge) = (Events::asked(request.events), request.events & EDGE != 0);
         // A level that the kernel reported in an earlier round may be gone.
         let is_current = is_edge || self.from_kernel.1 == round;
         let from_kernel =
             Events::from_bits_truncate(if is_current { self.from_kernel.0 } else { 0 });
-        let (mut now, mut spins) = (Sighting::default(), false);
+        let (mut now, mut spins) = (EdgeState::default(), false);
         if is_edge {
             now.exhaustions = self.socket.exhaustions();
         }
@@ -155,31 +151,37 @@ impl Entry {
         });
         let old = &mut self.reported;
         old.events &= now.events;
-        let is_news = !from_kernel.is_empty()
+        let is_new = !from_kernel.is_empty()
             || now.events != old.events
             || (now.events.intersects(Events::IN) && now.arrivals != old.arrivals)
             || (now.events.intersects(Events::OUT) && now.exhaustions != old.exhaustions);
         now.events |= from_kernel;
-        (is_news.then_some(now), spins)
+        (is_new.then_some(now), spins)
     }
 
     /// Makes the program's event from what [`look`](Self::look) saw.
     #[inline]
-    pub fn report(&mut self, place: Place, sighting: Sighting) -> epoll_event {
+    pub fn report(&mut self, place: Place, state: EdgeState) -> epoll_event {
         let request = self.request.unwrap_or(NO_EVENT);
-        (self.from_kernel.0, self.idle_looks) = (0, 0);
+        self.from_kernel.0 = 0;
         if request.events & EDGE != 0 {
-            self.reported = sighting;
+            self.reported = state;
         }
         if request.events & ONE_SHOT != 0 {
             self.spent = true;
             let _ = self.route(place, false);
         }
-        epoll_event { events: sighting.events.bits(), u64: request.u64 }
+        epoll_event { events: state.events.bits(), u64: request.u64 }
     }
 
-    /// Asks to be woken for its next event. False if it has one already.
-    pub fn arm(&mut self, place: Place, round: u64) -> bool {
+    /// Its registrations in the shadow stay the parent's.
+    pub fn forked(&mut self) {
+        (self.shadowed, self.doorbell) = (None, None);
+    }
+}
+
+impl Pollable<(Place<'_>, u64)> for Entry {
+    fn arm(&mut self, key: Key, (place, round): (Place, u64)) -> bool {
         let Some(request) = self.live_request() else { return true };
         if self.look(round).0.is_some() {
             return false;
@@ -187,15 +189,11 @@ impl Entry {
         let Some(carrier) = self.socket.carrier() else { return true };
         let doorbell = carrier.doorbell();
         if doorbell != self.doorbell
-            && let Ok(shadow) = place.inbox.shadow(place.fd)
+            && let Ok(shadow) = place.shared.shadow(place.fd)
         {
-            let (events, source) = (libc::EPOLLIN as u32 | EDGE, Source::Doorbell(self.watch.key));
-            if let Some(old) = self.doorbell {
-                let _ = shadow.control(EPOLL_CTL_DEL, old, 0, source);
-            }
-            // If this fails, the stack's own thread answers the doorbell a little later.
-            self.doorbell =
-                doorbell.filter(|fd| shadow.control(EPOLL_CTL_ADD, *fd, events, source).is_ok());
+            self.doorbell.inspect(|old| shadow.delete(borrow(*old)));
+            // If this fails, the background thread drains the descriptor a little later.
+            self.doorbell = doorbell.filter(|fd| shadow.add_stream(borrow(*fd), key).is_ok());
         }
         let waker = Waker::from(self.watch.clone());
         let unreported = Events::asked(request.events) - self.reported.events;
@@ -205,11 +203,6 @@ impl Entry {
         }
         !ready.intersects(unreported) && self.look(round).0.is_none()
     }
-
-    /// Its registrations in the shadow stay the parent's.
-    pub fn forked(&mut self) {
-        (self.shadowed, self.doorbell) = (None, None);
-    }
 }
 
 impl Drop for Entry {
@@ -218,10 +211,9 @@ impl Drop for Entry {
         if let Some(carrier) = self.socket.carrier() {
             carrier.disarm(&self.watch.clone().into());
         }
-        // Closing would not be enough, since a child may have copies.
         for fd in self.doorbell.into_iter().chain(self.shadowed.map(|_| self.fd)) {
-            if let Some(shadow) = &*self.watch.inbox.shadow.load() {
-                let _ = shadow.control(EPOLL_CTL_DEL, fd, 0, Source::Bell);
+            if let Some(shadow) = &*self.watch.shared.shadow.load() {
+                shadow.delete(borrow(fd));
             }
         }
     }

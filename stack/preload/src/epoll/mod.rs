@@ -1,9 +1,8 @@
 //! The program's epoll sets.
 //!
 //! What the kernel alone answers for is registered in the program's own set, as it asked. Carried
-//! sockets are kept here instead: the busy ones are *hot*, and looked at in every call, while the
-//! others are armed. Their doorbells and their kernel sides are in a `Shadow` set, which is itself
-//! a member of the program's, so that one sleep covers everything.
+//! sockets are kept in a `Poller` instead. Their event descriptors and their kernel sides are in a
+//! shadow set, which is itself a member of the program's, so that one sleep covers everything.
 
 mod entry;
 mod set;
@@ -11,17 +10,16 @@ mod shadow;
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Wake;
 
 use arc_swap::ArcSwapOption;
-use crossbeam_queue::SegQueue;
 use libc::{epoll_event, pollfd, sigset_t};
+use sockets_direct::internal::{EventSet, Inbox, Key};
 
 pub use set::Set;
-use shadow::Shadow;
 pub use shadow::remove_marker;
 
 use crate::guard::{Outcome, Stop, lock};
@@ -32,38 +30,35 @@ use crate::{config, table};
 #[derive(Default)]
 pub struct Epoll {
     set: Mutex<Set>,
-    inbox: Arc<Inbox>,
+    shared: Arc<Shared>,
 }
 
 /// The part of a set that wakers reach. They run under a stream's lock, so it has none.
 #[derive(Default)]
-struct Inbox {
-    woken: SegQueue<Arc<Watch>>,
-    shadow: ArcSwapOption<Shadow>,
-    /// Threads that are in the kernel, waiting on the program's set.
-    sleepers: AtomicU32,
-    /// The set is itself being polled, so the kernel must always know whether it is ready.
-    exposed: AtomicBool,
+struct Shared {
+    /// Its sleepers are the threads that wait in the kernel on the program's set.
+    inbox: Inbox,
+    shadow: ArcSwapOption<EventSet>,
 }
 
-impl Inbox {
-    fn is_observed(&self) -> bool {
-        self.sleepers.load(SeqCst) > 0 || self.exposed.load(SeqCst)
-    }
-
+impl Shared {
     /// The shadow, which the first call makes. `fd` is the program's set.
-    fn shadow(&self, fd: RawFd) -> Outcome<Arc<Shadow>> {
+    fn shadow(&self, fd: RawFd) -> Outcome<Arc<EventSet>> {
         if let Some(shadow) = self.shadow.load_full() {
             return Ok(shadow);
         }
-        let new = Arc::new(Shadow::new(fd)?);
-        let known = self.shadow.compare_and_swap(&None::<Arc<Shadow>>, Some(new.clone()));
+        let new = Arc::new(shadow::create(fd)?);
+        let known = self.shadow.compare_and_swap(&None::<Arc<EventSet>>, Some(new.clone()));
+        // An earlier waker found no shadow to notify.
+        if self.inbox.flag.is_notified() {
+            self.notify();
+        }
         Ok(known.clone().unwrap_or(new))
     }
 
-    fn ring(&self) {
+    fn notify(&self) {
         if let Some(shadow) = &*self.shadow.load() {
-            shadow.bell.notify();
+            shadow.notify();
         }
     }
 }
@@ -71,42 +66,38 @@ impl Inbox {
 /// How a socket reaches one of its entries.
 pub struct Watch {
     epoll: Weak<Epoll>,
-    inbox: Arc<Inbox>,
-    key: usize,
+    shared: Arc<Shared>,
+    key: Key,
     queued: AtomicBool,
     rerouted: AtomicBool,
 }
 
 impl Watch {
-    /// Makes the entry hot.
-    pub fn notify(self: &Arc<Self>) {
-        if !self.queued.swap(true, SeqCst) {
-            self.inbox.woken.push(self.clone());
-            fence(SeqCst);
-            if self.inbox.is_observed() {
-                self.inbox.ring();
-            }
+    /// Makes the entry busy.
+    pub fn notify(&self) {
+        if !self.queued.swap(true, SeqCst) && self.shared.inbox.push(self.key) {
+            self.shared.notify();
         }
     }
 
     /// The socket's events now come from elsewhere.
-    pub fn reroute(self: &Arc<Self>) {
+    pub fn reroute(&self) {
         self.rerouted.store(true, SeqCst);
         self.notify();
-        // Until now the set may have needed no shadow, and so has no bell.
-        if self.inbox.is_observed()
-            && self.inbox.shadow.load().is_none()
+        // Until now the set may have needed no shadow, so its sleepers could not be notified.
+        if self.shared.inbox.flag.has_sleepers()
+            && self.shared.shadow.load().is_none()
             && let Some(fd) = self.epoll.upgrade().and_then(|epoll| epoll.descriptor())
-            && let Ok(shadow) = self.inbox.shadow(fd)
+            && let Ok(shadow) = self.shared.shadow(fd)
         {
-            shadow.bell.notify();
+            shadow.notify();
         }
     }
 
     /// The socket has been closed.
-    pub fn end(self: &Arc<Self>) {
+    pub fn end(&self) {
         if let Some(epoll) = self.epoll.upgrade() {
-            lock(&epoll.set).forget(self);
+            lock(&epoll.set).forget(self.key);
         }
     }
 }
@@ -124,7 +115,7 @@ impl Wake for Watch {
 /// A set, and the descriptor by which the running call knows it.
 #[derive(Clone, Copy)]
 struct Place<'a> {
-    inbox: &'a Inbox,
+    shared: &'a Shared,
     fd: RawFd,
 }
 
@@ -134,7 +125,7 @@ impl Epoll {
     }
 
     fn place(&self, fd: RawFd) -> Place<'_> {
-        Place { inbox: &self.inbox, fd }
+        Place { shared: &self.shared, fd }
     }
 
     fn descriptor(self: &Arc<Self>) -> Option<RawFd> {
@@ -153,7 +144,7 @@ impl Epoll {
         let mut set = lock(&self.set);
         let watch = |key| Watch {
             epoll: Arc::downgrade(self),
-            inbox: self.inbox.clone(),
+            shared: self.shared.clone(),
             key,
             queued: AtomicBool::new(false),
             rerouted: AtomicBool::new(false),
@@ -165,8 +156,8 @@ impl Epoll {
 
     /// Whoever is asleep on the set relies on its entries being armed.
     fn leave(&self, mut set: MutexGuard<Set>, fd: RawFd) {
-        if self.inbox.is_observed() && set.cool_all(self.place(fd)) {
-            self.inbox.ring();
+        if self.shared.inbox.flag.has_sleepers() && set.arm_all(self.place(fd)) {
+            self.shared.notify();
         }
     }
 
@@ -175,7 +166,9 @@ impl Epoll {
         self.settle_members();
         let mut set = lock(&self.set);
         set.read_shadow(self.place(fd));
-        self.inbox.exposed.store(true, SeqCst);
+        if !std::mem::replace(&mut set.is_exposed, true) {
+            self.shared.inbox.flag.park();
+        }
         self.leave(set, fd);
         Ok(())
     }
@@ -193,7 +186,7 @@ impl Epoll {
         lock(&self.set).members.retain(|(fd, _)| *fd != member_fd);
     }
 
-    /// A member's events may have been consumed since its bell was rung.
+    /// A member's events may have been consumed since its shadow was notified.
     fn settle_members(&self) {
         let members = lock(&self.set).members.clone();
         for (fd, member) in members {
@@ -213,7 +206,7 @@ impl Epoll {
         mask: Option<&sigset_t>,
         may_pass: bool,
     ) -> Outcome<usize> {
-        let (place, inbox) = (self.place(fd), &*self.inbox);
+        let (place, inbox) = (self.place(fd), &self.shared.inbox);
         let mut set = lock(&self.set);
         if !set.members.is_empty() {
             drop(set);
@@ -222,17 +215,17 @@ impl Epoll {
         }
         set.take_woken(place);
         if may_pass && set.is_all_in_kernel() {
-            inbox.sleepers.fetch_add(1, SeqCst);
-            if inbox.woken.is_empty() {
+            inbox.flag.park();
+            if inbox.is_empty() {
                 deadline.left();
                 return Err(Stop::Kernel);
             }
             self.passed();
         }
         let (mut spin, mut must_ask) =
-            (ThreadSpin::default(), deadline.is_immediate() && !set.has_hot());
+            (ThreadSpin::default(), deadline.is_immediate() && !set.has_busy());
         let outcome = loop {
-            let asks = std::mem::take(&mut must_ask) || !set.has_hot() || kernel_is_due();
+            let asks = std::mem::take(&mut must_ask) || !set.has_busy() || kernel_is_due();
             match set.collect(place, events, asks) {
                 Ok(0) => {}
                 outcome => {
@@ -243,7 +236,7 @@ impl Epoll {
             if let Err(stop) = check_interruptions(mask) {
                 break Err(stop);
             }
-            if set.has_hot() && !deadline.is_immediate() {
+            if set.has_busy() && !deadline.is_immediate() {
                 drop(set);
                 let goes_on = spin.pause(config::get().recv_poll, deadline);
                 set = lock(&self.set);
@@ -256,15 +249,15 @@ impl Epoll {
                 if asks {
                     break Ok(0);
                 }
-            } else if !set.cool_all(place) {
+            } else if !set.arm_all(place) {
                 let sleep = Sleep::prepare();
-                inbox.sleepers.fetch_add(1, SeqCst);
+                inbox.flag.park();
                 drop(set);
-                let nap =
-                    if inbox.woken.is_empty() { deadline.left() } else { Some(Default::default()) };
+                let timeout =
+                    if inbox.is_empty() { deadline.left() } else { Some(Default::default()) };
                 let slept = sleep.poll(
                     &mut [pollfd { fd, events: libc::POLLIN, revents: 0 }; 2],
-                    nap,
+                    timeout,
                     mask,
                 );
                 self.passed();
@@ -280,22 +273,13 @@ impl Epoll {
 
     /// A thread is back from the kernel.
     pub fn passed(&self) {
-        let _ = self.inbox.sleepers.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+        self.shared.inbox.flag.resume();
     }
 
     /// The shadow stays the parent's. The child makes its own when it uses the set.
     pub fn forked(&self) {
-        self.inbox.sleepers.store(0, SeqCst);
-        self.inbox.shadow.store(None);
-        lock(&self.set).forked();
-    }
-}
-
-impl Drop for Epoll {
-    fn drop(&mut self) {
-        lock(&self.set).clear();
-        // Each of these holds the inbox.
-        while self.inbox.woken.pop().is_some() {}
-        self.inbox.shadow.store(None);
+        self.shared.inbox.flag.reset();
+        self.shared.shadow.store(None);
+        lock(&self.set).forked(&self.shared);
     }
 }

@@ -1,36 +1,43 @@
 //! The entries of one epoll set, and the gathering of their events.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
-use slab::Slab;
+use sockets_direct::internal::{Event, Key, Polled, Poller};
 
-use super::entry::{Entry, NO_EVENT};
-use super::shadow::{self, Source, remove_marker};
-use super::{Epoll, Place, Watch};
+use super::entry::Entry;
+use super::shadow::{self, remove_marker};
+use super::{Epoll, Place, Shared, Watch};
 use crate::guard::{Outcome, Stop};
 use crate::socket::Socket;
 use crate::wait::note_kernel;
 
-/// By then, looking has cost a few times what a doorbell would have.
-const LOOKS_BEFORE_COOLING: u32 = 1024;
+/// Rounds after which an idle entry is armed. By then, polling it has cost a few wake-ups.
+const COOLING_ROUNDS: u64 = 1024;
 
-#[derive(Default)]
 pub struct Set {
-    entries: Slab<Entry>,
+    /// Its clock counts the calls of `collect`, which are called rounds.
+    poller: Poller<Entry>,
     /// The key of each descriptor's entry. It may be out of date.
-    keys: Vec<usize>,
-    /// The hot entries, in the order of their turns.
-    hot: VecDeque<usize>,
+    keys: Vec<Option<Key>>,
+    /// The entries that the library answers for.
     attended: usize,
-    /// Counts the calls of `collect`.
-    round: u64,
+    /// The set is itself being polled, which counts as a sleeper that never leaves.
+    pub(super) is_exposed: bool,
     /// The epoll sets that are members of this one.
     pub(super) members: Vec<(RawFd, Weak<Epoll>)>,
+}
+
+impl Default for Set {
+    fn default() -> Self {
+        let poller = Poller::new(COOLING_ROUNDS);
+        Self { poller, keys: Vec::new(), attended: 0, is_exposed: false, members: Vec::new() }
+    }
 }
 
 impl Set {
@@ -38,29 +45,25 @@ impl Set {
         self.attended == 0
     }
 
-    pub(super) fn has_hot(&self) -> bool {
-        !self.hot.is_empty()
+    pub(super) fn has_busy(&self) -> bool {
+        self.poller.busy_count() > 0
     }
 
-    fn find(&self, socket: &Arc<Socket>, fd: RawFd) -> Option<usize> {
-        let key = *self.keys.get(fd as usize)?;
-        let entry = self.entries.get(key)?;
-        (entry.fd == fd && Arc::ptr_eq(&entry.socket, socket)).then_some(key)
+    /// The key of a socket's entry, and what the program has asked of it.
+    fn find(&mut self, socket: &Arc<Socket>, fd: RawFd) -> Option<(Key, Option<epoll_event>)> {
+        let key = (*self.keys.get(fd as usize)?)?;
+        let entry = self.poller.get_mut(key)?;
+        Arc::ptr_eq(&entry.socket, socket).then_some((key, entry.request))
     }
 
-    /// Changes an entry, and keeps the count and the hot list true.
-    fn update(
-        &mut self,
-        key: usize,
-        change: impl FnOnce(&mut Entry) -> Outcome<()>,
-    ) -> Outcome<()> {
-        let entry = &mut self.entries[key];
+    /// Changes an entry if it still exists, and makes it busy if the library answers for it.
+    fn update(&mut self, key: Key, change: impl FnOnce(&mut Entry) -> Outcome<()>) -> Outcome<()> {
+        let Some(entry) = self.poller.get_mut(key) else { return Ok(()) };
         self.attended -= usize::from(entry.is_attended());
         let outcome = change(entry);
-        self.attended += usize::from(entry.is_attended());
-        entry.idle_looks = 0;
-        if entry.is_attended() && !std::mem::replace(&mut entry.hot, true) {
-            self.hot.push_back(key);
+        if entry.is_attended() {
+            self.attended += 1;
+            self.poller.make_busy(key);
         }
         outcome
     }
@@ -71,12 +74,11 @@ impl Set {
         operation: c_int,
         (socket, fd): (&Arc<Socket>, RawFd),
         request: Option<epoll_event>,
-        watch: impl FnOnce(usize) -> Watch,
+        watch: impl FnOnce(Key) -> Watch,
     ) -> Outcome<()> {
-        let key = self.find(socket, fd);
-        let old = key.and_then(|key| self.entries[key].request);
+        let (key, old) = self.find(socket, fd).unzip();
         let is_exclusive = |event: epoll_event| event.events & libc::EPOLLEXCLUSIVE as u32 != 0;
-        let request = match (operation, old, request) {
+        let request = match (operation, old.flatten(), request) {
             (EPOLL_CTL_DEL, Some(_), _) => None,
             (EPOLL_CTL_ADD, None, Some(new)) => Some(new),
             (EPOLL_CTL_ADD, Some(_), Some(_)) => return Err(Stop::Errno(libc::EEXIST)),
@@ -88,66 +90,55 @@ impl Set {
             _ => return Err(Stop::Kernel),
         };
         let key = key.unwrap_or_else(|| {
-            let key = self.entries.vacant_key();
-            self.keys.resize(self.keys.len().max(fd as usize + 1), usize::MAX);
-            self.keys[fd as usize] = key;
-            self.entries.insert(Entry::new(socket.clone(), fd, Arc::new(watch(key))))
+            let key = self.poller.next_key();
+            self.keys.resize(self.keys.len().max(fd as usize + 1), None);
+            self.keys[fd as usize] = Some(key);
+            self.poller.insert(Entry::new(socket.clone(), fd, Arc::new(watch(key))));
+            key
         });
         self.update(key, |entry| entry.change(place, request))
     }
 
-    fn is_current(&self, watch: &Arc<Watch>) -> bool {
-        self.entries.get(watch.key).is_some_and(|entry| Arc::ptr_eq(&entry.watch, watch))
-    }
-
-    pub(super) fn forget(&mut self, watch: &Arc<Watch>) {
-        if self.is_current(watch) {
-            let entry = self.entries.remove(watch.key);
+    pub(super) fn forget(&mut self, key: Key) {
+        if let Some(entry) = self.poller.remove(key) {
             self.attended -= usize::from(entry.is_attended());
-            if entry.hot {
-                self.hot.retain(|key| *key != watch.key);
-            }
         }
-    }
-
-    pub(super) fn clear(&mut self) {
-        *self = Self::default();
     }
 
     #[inline]
     pub(super) fn take_woken(&mut self, place: Place) {
-        while !place.inbox.woken.is_empty()
-            && let Some(watch) = place.inbox.woken.pop()
-        {
-            watch.queued.store(false, SeqCst);
-            if self.is_current(&watch) {
-                let rerouted = watch.rerouted.swap(false, SeqCst);
-                let _ = self.update(watch.key, |entry| {
-                    if rerouted { entry.route(place, false) } else { Ok(()) }
-                });
-            }
+        while let Some(key) = place.shared.inbox.pop() {
+            let _ = self.update(key, |entry| {
+                entry.watch.queued.store(false, SeqCst);
+                if entry.watch.rerouted.swap(false, SeqCst) {
+                    entry.route(place, false)
+                } else {
+                    Ok(())
+                }
+            });
         }
     }
 
-    /// Answers doorbells, and notes what the kernel says of carried sockets.
+    /// Drains event descriptors, and notes what the kernel says of carried sockets.
     pub(super) fn read_shadow(&mut self, place: Place) {
-        let Some(shadow) = place.inbox.shadow.load_full() else { return };
-        for event in shadow.ready(&mut [NO_EVENT; 256]) {
-            match Source::of(event) {
-                Source::Bell => shadow.bell.drain(),
-                Source::Socket(key) if self.entries.contains(key) => {
-                    let round = self.round;
+        let Some(shadow) = place.shared.shadow.load_full() else { return };
+        let (mut buffer, round) = ([MaybeUninit::uninit(); 256], self.poller.now);
+        for event in shadow.wait(&mut buffer, Some(Duration::ZERO)).into_iter().flatten() {
+            match event {
+                Event::Notified => place.shared.inbox.flag.acknowledge(),
+                Event::Descriptor(key, flags) => {
                     let _ = self.update(key, |entry| {
-                        entry.from_kernel = (event.events, round);
+                        entry.from_kernel = (flags.bits(), round);
                         Ok(())
                     });
                 }
-                Source::Doorbell(key) if self.entries.contains(key) => {
-                    if let Some(carrier) = self.entries[key].socket.carrier() {
-                        carrier.answer_doorbell(event.events & !(libc::EPOLLIN as u32) != 0);
+                Event::Stream(key, hung_up) => {
+                    if let Some(carrier) =
+                        self.poller.get_mut(key).and_then(|entry| entry.socket.carrier())
+                    {
+                        carrier.answer_doorbell(hung_up);
                     }
                 }
-                _ => {}
             }
         }
     }
@@ -159,14 +150,15 @@ impl Set {
         events: &mut [epoll_event],
         asks_kernel: bool,
     ) -> Outcome<usize> {
-        self.round += 1;
+        self.poller.now += 1;
         self.take_woken(place);
         if !asks_kernel {
-            return Ok(self.collect_hot(place, events));
+            return Ok(self.collect_busy(place, events));
         }
         // Each side gets the first turn in every other round, or it could fill the room every time.
-        let kernel_first = self.round.is_multiple_of(2) || self.hot.len() < events.len();
-        if !kernel_first && let count @ 1.. = self.collect_hot(place, events) {
+        let kernel_first =
+            self.poller.now.is_multiple_of(2) || self.poller.busy_count() < events.len();
+        if !kernel_first && let count @ 1.. = self.collect_busy(place, events) {
             return Ok(count);
         }
         let reported = shadow::ready(place.fd, events)?;
@@ -176,7 +168,7 @@ impl Set {
             self.read_shadow(place);
             self.take_woken(place);
         }
-        count += self.collect_hot(place, &mut events[count..]);
+        count += self.collect_busy(place, &mut events[count..]);
         if count == 0 && reported == events.len() {
             // The shadow took the only place.
             let reported = shadow::ready(place.fd, events)?;
@@ -186,41 +178,35 @@ impl Set {
     }
 
     #[inline]
-    fn collect_hot(&mut self, place: Place, events: &mut [epoll_event]) -> usize {
-        let mut count = 0;
-        for _ in 0..self.hot.len() {
-            let Some(place_for_event) = events.get_mut(count) else { break };
-            let Some(key) = self.hot.pop_front() else { break };
-            let entry = &mut self.entries[key];
-            match entry.look(self.round) {
-                (Some(sighting), _) => {
-                    *place_for_event = entry.report(place, sighting);
-                    count += 1;
+    fn collect_busy(&mut self, place: Place, events: &mut [epoll_event]) -> usize {
+        let round = self.poller.now;
+        self.poller.poll_busy(
+            (place, round),
+            events.len(),
+            #[inline(always)]
+            |_, entry, count| match entry.look(round) {
+                (Some(state), _) => {
+                    events[count] = entry.report(place, state);
+                    Polled::Ready
                 }
-                (None, true) if entry.idle_looks < LOOKS_BEFORE_COOLING => entry.idle_looks += 1,
-                (None, _) => entry.hot = !entry.arm(place, self.round),
-            }
-            if entry.hot {
-                self.hot.push_back(key);
-            }
-        }
-        count
+                (None, true) => Polled::Idle,
+                (None, false) => Polled::Dormant,
+            },
+        )
     }
 
-    /// Arms every hot entry. True if one has events instead.
-    pub(super) fn cool_all(&mut self, place: Place) -> bool {
+    /// Arms every busy entry. True if one has events instead.
+    pub(super) fn arm_all(&mut self, place: Place) -> bool {
         self.take_woken(place);
-        let Self { hot, entries, round, .. } = self;
-        hot.retain(|key| {
-            let entry = &mut entries[*key];
-            entry.hot = !entry.arm(place, *round);
-            entry.hot
-        });
-        !hot.is_empty()
+        self.poller.arm_all((place, self.poller.now));
+        self.has_busy()
     }
 
-    pub(super) fn forked(&mut self) {
-        for (_, entry) in &mut self.entries {
+    pub(super) fn forked(&mut self, shared: &Shared) {
+        if self.is_exposed {
+            shared.inbox.flag.park();
+        }
+        for (_, entry) in self.poller.iter_mut() {
             entry.forked();
             entry.watch.rerouted.store(true, SeqCst);
             entry.watch.notify();

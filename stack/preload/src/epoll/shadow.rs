@@ -1,70 +1,23 @@
 //! The library's own kernel epoll set, inside one of the program's.
 
 use std::ffi::c_int;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use libc::{EPOLL_CTL_ADD, EPOLLIN, epoll_event};
-use rustix::event::epoll;
-use sockets_direct::internal::EventFd;
+use sockets_direct::internal::EventSet;
 
 use crate::guard::{Outcome, Stop, errno};
-use crate::{private, real};
+use crate::real;
 
 /// The data of the shadow's event in the program's set: no address, and no likely count.
 const MARKER: u64 = 0xa5d9_53d1_7b0e_c46f;
 
-/// What an event of the shadow is about.
-#[derive(Clone, Copy)]
-pub enum Source {
-    Bell,
-    /// The kernel's side of the entry with this key.
-    Socket(usize),
-    Doorbell(usize),
-}
-
-impl Source {
-    fn to_data(self) -> u64 {
-        match self {
-            Self::Bell => u64::MAX,
-            Self::Socket(key) => (key as u64) << 1,
-            Self::Doorbell(key) => (key as u64) << 1 | 1,
-        }
-    }
-
-    pub fn of(event: &epoll_event) -> Self {
-        let data = event.u64;
-        match data {
-            u64::MAX => Self::Bell,
-            data if data & 1 == 0 => Self::Socket((data >> 1) as usize),
-            data => Self::Doorbell((data >> 1) as usize),
-        }
-    }
-}
-
-pub struct Shadow {
-    set: OwnedFd,
-    /// Rung for news that came in user space.
-    pub bell: EventFd,
-}
-
-impl Shadow {
-    pub fn new(outer: RawFd) -> Outcome<Self> {
-        let set = private::adopt(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let this = Self { set, bell: EventFd::new()? };
-        this.control(EPOLL_CTL_ADD, this.bell.as_fd().as_raw_fd(), EPOLLIN as u32, Source::Bell)?;
-        let event = epoll_event { events: EPOLLIN as u32, u64: MARKER };
-        control(outer, EPOLL_CTL_ADD, this.set.as_raw_fd(), event)?;
-        Ok(this)
-    }
-
-    pub fn control(&self, operation: c_int, fd: RawFd, events: u32, source: Source) -> Outcome<()> {
-        control(self.set.as_raw_fd(), operation, fd, epoll_event { events, u64: source.to_data() })
-    }
-
-    pub fn ready<'a>(&self, events: &'a mut [epoll_event]) -> &'a [epoll_event] {
-        let count = ready(self.set.as_raw_fd(), events).unwrap_or(0);
-        &events[..count]
-    }
+/// Makes a shadow, and adds it to the program's set `outer`.
+pub fn create(outer: RawFd) -> Outcome<EventSet> {
+    let shadow = EventSet::new()?;
+    let event = epoll_event { events: EPOLLIN as u32, u64: MARKER };
+    control(outer, EPOLL_CTL_ADD, shadow.as_fd().as_raw_fd(), event)?;
+    Ok(shadow)
 }
 
 /// The kernel's `epoll_ctl`.

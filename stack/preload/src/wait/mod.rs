@@ -11,7 +11,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use libc::{pollfd, sigset_t};
-use sockets_direct::internal::Parker;
+use sockets_direct::internal::{KernelPacer, Parker};
 
 pub use blocked::Blocked;
 pub use sockets_direct::internal::{Deadline, ThreadSpin};
@@ -60,29 +60,19 @@ impl Sleep {
     }
 }
 
-/// The kernel is asked at every call until it has had nothing to say this many times in a row.
-const QUIET_AFTER: u32 = 32;
-
-/// After that, its descriptors wait behind busy SDP sockets: this long for each empty answer, up to
-/// a limit at which asking takes about a hundredth of the time.
-const QUIET_STEP: Duration = Duration::from_micros(1);
-const MOST_QUIET_STEPS: u32 = 250;
-
 thread_local! {
-    /// The kernel's empty answers in a row, and when it was last asked.
-    static KERNEL: Cell<(u32, Option<Instant>)> = const { Cell::new((0, None)) };
+    static PACER: Cell<KernelPacer> = const { Cell::new(KernelPacer::ADAPTIVE) };
 }
 
 /// Whether fairness needs a system call now, although user space may have enough to report.
 #[inline]
 pub fn kernel_is_due() -> bool {
-    let (empty_answers, asked) = KERNEL.get();
-    empty_answers < QUIET_AFTER
-        || asked.is_none_or(|asked| asked.elapsed() >= QUIET_STEP * empty_answers)
+    PACER.get().is_due(Instant::now)
 }
 
 /// The kernel has been asked.
-pub fn note_kernel(had_news: bool) {
-    let empty_answers = if had_news { 0 } else { MOST_QUIET_STEPS.min(KERNEL.get().0 + 1) };
-    KERNEL.set((empty_answers, (empty_answers >= QUIET_AFTER).then(Instant::now)));
+pub fn note_kernel(had_events: bool) {
+    let mut pacer = PACER.get();
+    pacer.note_answer(had_events, Instant::now);
+    PACER.set(pacer);
 }

@@ -31,12 +31,13 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
-mod mailbox;
 mod poll_loop;
+mod remote;
 mod source;
 
-pub use mailbox::Remote;
-pub use poll_loop::{Key, Next, PollLoop};
+pub use poll_loop::{Next, PollLoop};
+pub use remote::Remote;
 pub use source::Source;
 
-pub use crate::Readiness;
+pub use crate::poller::Key;
+pub use crate::readiness::Readiness;

@@ -1,47 +1,36 @@
-use std::os::fd::OwnedFd;
+//! The loop itself: its sources, and one turn.
+
+use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
-use std::{hint, io, mem};
+use std::{hint, io};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
-use slab::Slab;
+use rustix::event::epoll::EventFlags;
 
-use super::mailbox::{Mailbox, SourceWaker};
-use super::source::{from_epoll, to_epoll};
-use super::{Remote, Source};
+use super::remote::{Remote, Shared, SourceWaker};
+use super::source::{Source, from_epoll, to_epoll};
 use crate::connection::EventClaim;
 use crate::group::Group;
+use crate::poller::{Event, EventSet, Inbox, KernelPacer, Key, Pollable, Polled, Poller};
 use crate::publish::LoopWaits;
+use crate::readiness::Readiness;
+use crate::settings::RecvPoll;
 use crate::spin::{Spin, Spinner};
-use crate::{Readiness, RecvPoll};
 
-const ALARM: u64 = u64::MAX;
-const GROUP: u64 = u64::MAX - 1;
+/// Stands for the descriptor of the completion group.
+const GROUP: Key = Key::NONE;
 
-/// Sources polled between two looks at the clock.
+/// Sources polled between two readings of the clock.
 const POLLS_PER_CLOCK: usize = 32;
-
-/// A message is fetched from the peer's cache while so many sources before it are served.
-const PREFETCH_AHEAD: usize = 3;
 
 /// A new source is taken to be busy, unless so many are that a turn would be slow.
 const MAX_NEWCOMERS: usize = 128;
 
-/// While the loop spins, the kernel is asked this often about doorbells and other descriptors.
-const KERNEL_INTERVAL: Duration = Duration::from_micros(20);
-
-/// While others keep the loop busy, a source is polled for this long after it was last ready.
-/// It must outlast a round of doorbells, or a thousand busy sources would never stop ringing.
+/// While others keep the loop busy, a source is polled for this long after it was last ready. It
+/// must outlast a round of wake-ups, or a thousand active sources would be armed again and again.
 const COOLING: Duration = Duration::from_millis(20);
-
-/// Names a source in its loop. A key is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Key {
-    index: u32,
-    generation: u32,
-}
 
 /// What a handler wants for its source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,30 +45,56 @@ pub enum Next {
 struct Entry<T> {
     source: Source,
     value: T,
-    key: Key,
     interest: Readiness,
     waker: Waker,
-    /// A stream's doorbell, once the loop has claimed it.
-    doorbell: Option<EventClaim>,
-    /// When it was last ready, while it is on the busy list.
-    busy_since: Option<Instant>,
+    /// A stream's event descriptor, once it is in the loop's event set.
+    claim: Option<EventClaim>,
+}
+
+impl<T> Entry<T> {
+    /// Undoes all that the loop has registered for the source.
+    fn detach(&mut self, events: &EventSet) {
+        self.source.disarm(&self.waker);
+        if let Source::Fd(fd) = &self.source {
+            events.delete(fd);
+        } else if let Some(claim) = self.claim.take() {
+            events.delete(claim);
+        }
+    }
+}
+
+impl<T> Pollable<&EventSet> for Entry<T> {
+    fn arm(&mut self, key: Key, events: &EventSet) -> bool {
+        // Without a claim a stream is still woken, by way of the background thread.
+        if let (Source::Stream(stream), None) = (&self.source, &self.claim) {
+            let claim = stream.claim_event_fd().ok().flatten();
+            self.claim = claim.filter(|claim| events.add_stream(claim, key).is_ok());
+        }
+        self.source.arm(self.interest, &self.waker)
+    }
+
+    #[inline]
+    fn prefetch(&self) {
+        if let Source::Stream(stream) = &self.source {
+            stream.connection().prefetch();
+        }
+    }
 }
 
 /// Owns sources, each with a value of the caller's, and calls a handler for those that are ready.
 /// See [the module](super) for an example.
 pub struct PollLoop<T> {
-    entries: Slab<Entry<T>>,
-    generation: u32,
-    busy: Vec<Key>,
-    epoll: OwnedFd,
+    poller: Poller<Entry<T>>,
     remote: Remote<T>,
     recv_poll: RecvPoll,
     spinner: Spinner,
     waits: LoopWaits,
+    pacer: KernelPacer,
+    /// The poller's clock counts nanoseconds from here.
+    created: Instant,
     /// A recent time, and the polls made since it was read.
     now: Instant,
     polls: usize,
-    kernel_asked: Instant,
 }
 
 type Handler<'a, T> = dyn FnMut(Key, &Source, &mut T, Readiness) -> Next + 'a;
@@ -88,32 +103,22 @@ impl<T> PollLoop<T> {
     /// An empty loop that spins as `recv_poll` says before it sleeps. To pin it, call
     /// [`pin_to_core`](crate::pin_to_core) on the thread that turns it.
     pub fn new(recv_poll: RecvPoll) -> io::Result<Self> {
-        let remote = Remote {
-            mailbox: Arc::new(Mailbox::new()?),
-            additions: Arc::default(),
-            group: Group::new()?,
-        };
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(
-            &epoll,
-            &remote.mailbox.alarm,
-            EventData::new_u64(ALARM),
-            EventFlags::IN | EventFlags::ET,
-        )?;
-        epoll::add(&epoll, remote.group.queues.fd(), EventData::new_u64(GROUP), EventFlags::IN)?;
+        let shared =
+            Shared { inbox: Inbox::default(), events: EventSet::new()?, interrupted: false.into() };
+        let remote =
+            Remote { shared: Arc::new(shared), additions: Arc::default(), group: Group::new()? };
+        remote.shared.events.add(remote.group.queues.fd(), GROUP, EventFlags::IN)?;
         let now = Instant::now();
         Ok(Self {
-            entries: Slab::new(),
-            generation: 0,
-            busy: Vec::new(),
-            epoll,
+            poller: Poller::new(COOLING.as_nanos() as u64),
             remote,
             recv_poll,
             spinner: Spinner::default(),
             waits: LoopWaits::default(),
+            pacer: KernelPacer::STEADY,
+            created: now,
             now,
             polls: 0,
-            kernel_asked: now,
         })
     }
 
@@ -124,12 +129,12 @@ impl<T> PollLoop<T> {
 
     /// The number of sources.
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.poller.count()
     }
 
     /// Whether there are no sources.
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.len() == 0
     }
 
     /// The events taken so far from the completion queues that its streams share on `verbs`.
@@ -140,79 +145,51 @@ impl<T> PollLoop<T> {
     /// Adds a source that waits for `READ`.
     pub fn add(&mut self, source: impl Into<Source>, value: T) -> io::Result<Key> {
         let (source, interest) = (source.into(), Readiness::READ);
-        self.generation = self.generation.wrapping_add(1);
-        let key = Key { index: self.entries.vacant_key() as u32, generation: self.generation };
+        let (key, shared) = (self.poller.next_key(), &self.remote.shared);
         match &source {
             Source::Stream(stream) => stream.set_nonblocking(true)?,
             Source::Listener(listener) => listener.set_nonblocking(true)?,
-            Source::Fd(fd) => epoll::add(&self.epoll, fd, key.event_data(), to_epoll(interest))?,
+            Source::Fd(fd) => shared.events.add(fd, key, to_epoll(interest))?,
         }
-        let waker = Arc::new(SourceWaker { mailbox: self.remote.mailbox.clone(), key }).into();
-        self.entries.insert(Entry {
-            source,
-            value,
-            key,
-            interest,
-            waker,
-            doorbell: None,
-            busy_since: None,
-        });
-        if self.busy.len() < MAX_NEWCOMERS || !self.arm(key) {
-            self.make_busy(key);
+        let waker = Arc::new(SourceWaker { shared: shared.clone(), key }).into();
+        let mut entry = Entry { source, value, interest, waker, claim: None };
+        let is_busy = !matches!(entry.source, Source::Fd(_))
+            && (self.poller.busy_count() < MAX_NEWCOMERS || !entry.arm(key, &shared.events));
+        self.poller.insert(entry);
+        if is_busy {
+            self.poller.make_busy(key);
         }
         Ok(key)
     }
 
     /// Takes a source out of the loop. It stays non-blocking.
     pub fn remove(&mut self, key: Key) -> Option<(Source, T)> {
-        self.entry(key)?;
-        let Entry { source, value, waker, doorbell, .. } = self.entries.remove(key.index as usize);
-        source.disarm(&waker);
-        match (&source, doorbell) {
-            (Source::Fd(fd), _) => drop(epoll::delete(&self.epoll, fd)),
-            (_, Some(claim)) => drop(epoll::delete(&self.epoll, claim)),
-            _ => {}
-        }
-        Some((source, value))
+        let mut entry = self.poller.remove(key)?;
+        entry.detach(&self.remote.shared.events);
+        Some((entry.source, entry.value))
     }
 
     /// A source and its value.
     pub fn get_mut(&mut self, key: Key) -> Option<(&Source, &mut T)> {
-        self.entry(key).map(|entry| (&entry.source, &mut entry.value))
+        self.poller.get_mut(key).map(|entry| (&entry.source, &mut entry.value))
     }
 
     /// Every source and its value.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (Key, &Source, &mut T)> {
-        self.entries.iter_mut().map(|(_, entry)| (entry.key, &entry.source, &mut entry.value))
+        self.poller.iter_mut().map(|(key, entry)| (key, &entry.source, &mut entry.value))
     }
 
     /// Changes what a source waits for.
     pub fn set_interest(&mut self, key: Key, interest: Readiness) -> io::Result<()> {
-        let entry = self.entries.get_mut(key.index as usize).filter(|entry| entry.key == key);
-        let entry = entry.ok_or(io::ErrorKind::NotFound)?;
+        let entry = self.poller.get_mut(key).ok_or(io::ErrorKind::NotFound)?;
         if mem::replace(&mut entry.interest, interest) == interest {
             return Ok(());
         }
         if let Source::Fd(fd) = &entry.source {
-            epoll::modify(&self.epoll, fd, key.event_data(), to_epoll(interest))?;
+            return self.remote.shared.events.modify(fd, key, to_epoll(interest));
         }
-        self.make_busy(key);
+        self.poller.make_busy(key);
         Ok(())
-    }
-
-    #[inline]
-    fn entry(&mut self, key: Key) -> Option<&mut Entry<T>> {
-        self.entries.get_mut(key.index as usize).filter(|entry| entry.key == key)
-    }
-
-    fn make_busy(&mut self, key: Key) {
-        let now = self.now;
-        if let Some(entry) = self.entry(key)
-            && !matches!(entry.source, Source::Fd(_))
-            && entry.busy_since.replace(now).is_none()
-        {
-            self.busy.push(key);
-        }
     }
 
     /// Calls `handler` once for each source that is ready for something that it waits for, and waits
@@ -224,13 +201,13 @@ impl<T> PollLoop<T> {
         mut handler: impl FnMut(Key, &Source, &mut T, Readiness) -> Next,
     ) -> io::Result<usize> {
         let may_spin = timeout != Some(Duration::ZERO) && self.spinner.would_spin(self.recv_poll);
-        let mut calls = self.pass(may_spin && self.busy.len() == 1, &mut handler)?;
+        let mut calls = self.pass(may_spin && self.poller.busy_count() == 1, &mut handler)?;
         if calls > 0 {
             return Ok(calls);
         }
         let start = self.read_clock();
         let left = |now: Instant| timeout.map(|timeout| timeout.saturating_sub(now - start));
-        let spins = (!self.busy.is_empty() || self.recv_poll == RecvPoll::Forever)
+        let spins = (self.poller.busy_count() > 0 || self.recv_poll == RecvPoll::Forever)
             && timeout != Some(Duration::ZERO);
         let mut spin =
             if spins { self.spinner.start(self.recv_poll, None) } else { Spin::default() };
@@ -247,13 +224,13 @@ impl<T> PollLoop<T> {
             self.waits.misses += u64::from(spin.expire(self.now - start, &mut self.spinner));
         }
         loop {
-            let nap = left(self.now);
-            if nap != Some(Duration::ZERO) {
+            let sleep_for = left(self.now);
+            if sleep_for != Some(Duration::ZERO) {
                 self.arm_all();
-            } else if !self.busy.is_empty() && self.now - self.kernel_asked < KERNEL_INTERVAL {
+            } else if self.poller.busy_count() > 0 && !self.pacer.is_due(|| self.now) {
                 return Ok(0);
             }
-            calls = match self.sleep(nap, &mut handler) {
+            calls = match self.sleep(sleep_for, &mut handler) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(0),
                 calls => calls? + self.poll_busy(false, &mut handler),
             };
@@ -264,12 +241,13 @@ impl<T> PollLoop<T> {
     }
 
     fn take_interrupt(&self) -> bool {
-        let interrupted = &self.remote.mailbox.interrupted;
+        let interrupted = &self.remote.shared.interrupted;
         interrupted.load(Relaxed) && interrupted.swap(false, Relaxed)
     }
 
     fn read_clock(&mut self) -> Instant {
         (self.now, self.polls) = (Instant::now(), 0);
+        self.poller.now = (self.now - self.created).as_nanos() as u64;
         self.now
     }
 
@@ -282,10 +260,12 @@ impl<T> PollLoop<T> {
         handler: &mut impl FnMut(Key, &Source, &mut T, Readiness) -> Next,
     ) -> io::Result<usize> {
         let mut calls = self.poll_busy(awaits_reply, handler);
-        self.polls += self.busy.len() + 1;
-        if self.polls >= POLLS_PER_CLOCK && self.read_clock() - self.kernel_asked >= KERNEL_INTERVAL
-        {
-            calls += self.ask_kernel(Some(Duration::ZERO), handler)?;
+        self.polls += self.poller.busy_count() + 1;
+        if self.polls >= POLLS_PER_CLOCK {
+            let now = self.read_clock();
+            if self.pacer.is_due(|| now) {
+                calls += self.ask_kernel(Some(Duration::ZERO), handler)?;
+            }
         }
         Ok(calls)
     }
@@ -299,57 +279,47 @@ impl<T> PollLoop<T> {
         if self.remote.group.has_members() {
             self.remote.group.poll();
         }
-        if self.has_mail() {
-            self.read_mail();
+        if self.has_remote_work() {
+            self.take_remote_work();
         }
-        let (now, mut calls, mut index) = (self.now, 0, 0);
-        while let Some(&key) = self.busy.get(index) {
-            if let Some(&later) = self.busy.get(index + PREFETCH_AHEAD)
-                && let Some(Entry { source: Source::Stream(stream), .. }) = self.entry(later)
-            {
-                stream.connection().prefetch();
-            }
-            let stays = match self.entry(key) {
-                None => false,
-                Some(entry) => {
-                    let has_reply = awaits_reply
-                        && entry.interest == Readiness::READ
-                        && entry.source.await_reply();
-                    let ready = match has_reply {
-                        true => Readiness::READ,
-                        false => entry.source.poll_ready(entry.interest),
-                    };
-                    if ready.intersects(entry.interest) {
-                        entry.busy_since = Some(now);
-                        calls += 1;
-                        match handler(key, &entry.source, &mut entry.value, ready) {
-                            Next::Await(interest) => entry.interest = interest,
-                            Next::Remove => drop(self.remove(key)),
-                        }
-                        true
-                    } else {
-                        entry.busy_since.is_some_and(|since| since == now || now - since < COOLING)
-                            || !self.arm(key)
+        let events = &self.remote.shared.events;
+        self.poller.poll_busy(
+            events,
+            usize::MAX,
+            #[inline(always)]
+            |key, entry, _| {
+                let has_reply =
+                    awaits_reply && entry.interest == Readiness::READ && entry.source.await_reply();
+                let ready = if has_reply {
+                    Readiness::READ
+                } else {
+                    entry.source.poll_ready(entry.interest)
+                };
+                if !ready.intersects(entry.interest) {
+                    return Polled::Idle;
+                }
+                match handler(key, &entry.source, &mut entry.value, ready) {
+                    Next::Await(interest) => {
+                        entry.interest = interest;
+                        Polled::Ready
+                    }
+                    Next::Remove => {
+                        entry.detach(events);
+                        Polled::Finished
                     }
                 }
-            };
-            if stays {
-                index += 1;
-            } else {
-                self.busy.swap_remove(index);
-            }
-        }
-        calls
+            },
+        )
     }
 
     #[inline]
-    fn has_mail(&self) -> bool {
-        !(self.remote.mailbox.woken.is_empty() && self.remote.additions.is_empty())
+    fn has_remote_work(&self) -> bool {
+        !(self.remote.shared.inbox.is_empty() && self.remote.additions.is_empty())
     }
 
-    fn read_mail(&mut self) {
-        while let Some(key) = self.remote.mailbox.woken.pop() {
-            self.make_busy(key);
+    fn take_remote_work(&mut self) {
+        while let Some(key) = self.remote.shared.inbox.pop() {
+            self.poller.make_busy(key);
         }
         while let Some((source, value)) = self.remote.additions.pop() {
             if let Err(error) = self.add(source, value) {
@@ -358,100 +328,77 @@ impl<T> PollLoop<T> {
         }
     }
 
-    /// True if the source can leave the busy list.
-    fn arm(&mut self, key: Key) -> bool {
-        let Some(entry) = self.entries.get_mut(key.index as usize).filter(|entry| entry.key == key)
-        else {
-            return true;
-        };
-        // Without its doorbell a stream is still woken, by way of the background thread.
-        if let (Source::Stream(stream), None) = (&entry.source, &entry.doorbell)
-            && let Ok(Some(claim)) = stream.claim_event_fd()
-            && epoll::add(&self.epoll, &claim, key.event_data(), EventFlags::IN | EventFlags::ET)
-                .is_ok()
-        {
-            entry.doorbell = Some(claim);
-        }
-        let is_armed = entry.source.arm(entry.interest, &entry.waker);
-        if is_armed {
-            entry.busy_since = None;
-        }
-        is_armed
-    }
-
     fn arm_all(&mut self) {
-        let mut busy = mem::take(&mut self.busy);
-        busy.retain(|&key| !self.arm(key));
-        self.busy = busy;
+        self.poller.arm_all(&self.remote.shared.events);
         if self.remote.group.has_members() {
             self.remote.group.queues.arm();
             self.remote.group.poll();
         }
     }
 
-    fn sleep(&mut self, nap: Option<Duration>, handler: &mut Handler<'_, T>) -> io::Result<usize> {
-        self.remote.mailbox.slumber.park();
-        let has_work = self.has_mail()
-            || !self.busy.is_empty()
-            || self.remote.mailbox.interrupted.load(Relaxed);
-        self.ask_kernel(if has_work { Some(Duration::ZERO) } else { nap }, handler)
+    fn sleep(
+        &mut self,
+        timeout: Option<Duration>,
+        handler: &mut Handler<'_, T>,
+    ) -> io::Result<usize> {
+        // The only sleeper can acknowledge early: at worst, an old notification ends this sleep.
+        self.remote.shared.inbox.flag.acknowledge();
+        self.remote.shared.inbox.flag.park();
+        let has_work = self.has_remote_work()
+            || self.poller.busy_count() > 0
+            || self.remote.shared.interrupted.load(Relaxed);
+        self.ask_kernel(if has_work { Some(Duration::ZERO) } else { timeout }, handler)
     }
 
+    /// Also ends the park that `sleep` began.
     fn ask_kernel(
         &mut self,
-        nap: Option<Duration>,
+        timeout: Option<Duration>,
         handler: &mut Handler<'_, T>,
     ) -> io::Result<usize> {
-        self.waits.sleeps += u64::from(nap != Some(Duration::ZERO));
+        self.waits.sleeps += u64::from(timeout != Some(Duration::ZERO));
         self.waits.publish();
-        let mut events = [mem::MaybeUninit::uninit(); 256];
-        let nap = nap.and_then(|nap| nap.try_into().ok());
-        let waited = epoll::wait(&self.epoll, &mut events, nap.as_ref());
-        self.remote.mailbox.slumber.resume();
-        self.kernel_asked = self.read_clock();
-        let (events, _) = waited?;
-        events.iter().map(|event| self.handle_event(event.data.u64(), event.flags, handler)).sum()
+        let mut buffer = [MaybeUninit::uninit(); 256];
+        let events = self.remote.shared.events.wait(&mut buffer, timeout);
+        self.remote.shared.inbox.flag.resume();
+        let now = self.read_clock();
+        self.pacer.note_answer(events.as_ref().is_ok_and(|events| events.len() > 0), || now);
+        events?.map(|event| self.handle_event(event, handler)).sum()
     }
 
-    fn handle_event(
-        &mut self,
-        data: u64,
-        flags: EventFlags,
-        handler: &mut Handler<'_, T>,
-    ) -> io::Result<usize> {
-        if data == GROUP {
-            let before = self.completion_events();
-            self.remote.group.queues.answer();
-            self.waits.events += self.completion_events() - before;
-        }
-        let key = Key { index: data as u32, generation: (data >> 32) as u32 };
-        let Some(entry) = self.entry(key) else { return Ok(0) };
-        let ready = from_epoll(flags);
-        match &entry.source {
-            Source::Stream(_) => {
-                entry.doorbell.iter().for_each(|claim| claim.drain(flags.contains(EventFlags::HUP)))
+    fn handle_event(&mut self, event: Event, handler: &mut Handler<'_, T>) -> io::Result<usize> {
+        match event {
+            Event::Notified => {}
+            Event::Descriptor(GROUP, _) => {
+                let before = self.completion_events();
+                self.remote.group.queues.answer();
+                self.waits.events += self.completion_events() - before;
             }
-            Source::Fd(_) if !entry.interest.is_empty() => {
-                match handler(key, &entry.source, &mut entry.value, ready) {
-                    Next::Await(interest) => self.set_interest(key, interest)?,
-                    Next::Remove => drop(self.remove(key)),
+            Event::Stream(key, hung_up) => {
+                if let Some(Entry { claim: Some(claim), .. }) = self.poller.get_mut(key) {
+                    claim.drain(hung_up);
                 }
-                return Ok(1);
             }
-            _ => {}
+            Event::Descriptor(key, flags) => {
+                if let Some(entry) =
+                    self.poller.get_mut(key).filter(|entry| !entry.interest.is_empty())
+                {
+                    match handler(key, &entry.source, &mut entry.value, from_epoll(flags)) {
+                        Next::Await(interest) => self.set_interest(key, interest)?,
+                        Next::Remove => drop(self.remove(key)),
+                    }
+                    return Ok(1);
+                }
+            }
         }
         Ok(0)
     }
 }
 
-impl Key {
-    fn event_data(self) -> EventData {
-        EventData::new_u64(u64::from(self.generation) << 32 | u64::from(self.index))
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::os::fd::OwnedFd;
+
     use super::*;
 
     #[test]

@@ -3,7 +3,9 @@ use std::task::Waker;
 
 use rustix::event::epoll::EventFlags;
 
-use crate::{Readiness, SdpListener, SdpStream};
+use crate::listener::SdpListener;
+use crate::readiness::Readiness;
+use crate::stream::SdpStream;
 
 /// Something that a [`PollLoop`](super::PollLoop) can wait for.
 #[derive(Debug)]

@@ -14,10 +14,10 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, eventfd};
 use sdp_fabric::descriptors::place;
 
-pub(crate) use flag::ParkFlag;
+pub use flag::ParkFlag;
 
 /// A non-blocking eventfd, which is readable from `notify` until `drain`.
-pub struct EventFd(OwnedFd);
+pub(crate) struct EventFd(OwnedFd);
 
 impl EventFd {
     /// Opens one that is not readable yet.
@@ -105,13 +105,17 @@ impl Parker {
 
     /// From now on, a wake-up makes the descriptor readable.
     pub fn park(&self) {
-        self.flag.park();
+        if !self.flag.has_sleepers() {
+            self.flag.park();
+        }
     }
 
     /// Ends a sleep. `was_readable` is what the sleep said of this descriptor.
     pub fn resume(&self, was_readable: bool) {
-        if self.flag.resume() || was_readable {
+        self.flag.resume();
+        if was_readable || self.flag.is_notified() {
             self.event_fd.drain();
+            self.flag.acknowledge();
         }
     }
 }

@@ -16,7 +16,22 @@ struct Mailbox {
     event_fd: Bell,
 }
 
+/// When a sleeper acknowledges a notification.
+#[derive(Clone, Copy, PartialEq)]
+enum Acknowledge {
+    /// As a parker and the preload library's epoll do.
+    AfterDraining,
+    /// As a `PollLoop` does.
+    BeforeParking,
+}
+
 fn all_letters_are_seen(senders: u32, letters_each: u32, preemptions: usize) {
+    for when in [Acknowledge::AfterDraining, Acknowledge::BeforeParking] {
+        check_sleeper(senders, letters_each, preemptions, when);
+    }
+}
+
+fn check_sleeper(senders: u32, letters_each: u32, preemptions: usize, when: Acknowledge) {
     check(preemptions, move || {
         let mailbox = Arc::new(Mailbox::default());
         for _ in 0..senders {
@@ -32,10 +47,16 @@ fn all_letters_are_seen(senders: u32, letters_each: u32, preemptions: usize) {
         }
         let mut seen = 0;
         while seen < senders * letters_each {
+            if when == Acknowledge::BeforeParking {
+                mailbox.flag.acknowledge();
+            }
             mailbox.flag.park();
             let letters = mailbox.letters.load(Relaxed);
             if letters == seen {
                 mailbox.event_fd.await_and_drain();
+                if when == Acknowledge::AfterDraining {
+                    mailbox.flag.acknowledge();
+                }
             }
             mailbox.flag.resume();
             seen = letters;

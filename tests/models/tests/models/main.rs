@@ -3,6 +3,7 @@
 
 mod kernel;
 mod mailbox;
+#[allow(dead_code, reason = "the models need only part of it")]
 #[path = "../../../../stack/socket/src/runtime/parker/flag.rs"]
 mod park_flag;
 mod shm;

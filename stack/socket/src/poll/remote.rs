@@ -1,6 +1,5 @@
 //! How other threads reach a loop.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,39 +7,29 @@ use std::task::Wake;
 
 use crossbeam_queue::SegQueue;
 
-use super::{Key, Source};
+use super::Source;
 use crate::group::Group;
-use crate::runtime::parker::{EventFd, ParkFlag};
+use crate::poller::{EventSet, Inbox, Key};
 
-pub(super) struct Mailbox {
-    /// Sources whose wakers have been woken.
-    pub woken: SegQueue<Key>,
+/// What a loop shares with its wakers and its remotes.
+pub(super) struct Shared {
+    pub inbox: Inbox,
+    pub events: EventSet,
     /// Another thread wants `turn` to return.
     pub interrupted: AtomicBool,
-    pub slumber: ParkFlag,
-    pub alarm: EventFd,
 }
 
-impl Mailbox {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self {
-            woken: SegQueue::new(),
-            interrupted: AtomicBool::new(false),
-            slumber: ParkFlag::default(),
-            alarm: EventFd::new()?,
-        })
-    }
-
-    /// Call after leaving something.
-    fn rouse(&self) {
-        if self.slumber.unpark() {
-            self.alarm.notify();
+impl Shared {
+    /// Call after leaving work for the loop.
+    fn unpark(&self) {
+        if self.inbox.flag.unpark() {
+            self.events.notify();
         }
     }
 }
 
 pub(super) struct SourceWaker {
-    pub mailbox: Arc<Mailbox>,
+    pub shared: Arc<Shared>,
     pub key: Key,
 }
 
@@ -50,14 +39,15 @@ impl Wake for SourceWaker {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.mailbox.woken.push(self.key);
-        self.mailbox.rouse();
+        if self.shared.inbox.push(self.key) {
+            self.shared.events.notify();
+        }
     }
 }
 
 /// A handle to a [`PollLoop`](super::PollLoop) for other threads.
 pub struct Remote<T> {
-    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) shared: Arc<Shared>,
     pub(super) additions: Arc<SegQueue<(Source, T)>>,
     pub(super) group: Arc<Group>,
 }
@@ -65,7 +55,7 @@ pub struct Remote<T> {
 impl<T> Clone for Remote<T> {
     fn clone(&self) -> Self {
         Self {
-            mailbox: self.mailbox.clone(),
+            shared: self.shared.clone(),
             additions: self.additions.clone(),
             group: self.group.clone(),
         }
@@ -77,13 +67,13 @@ impl<T> Remote<T> {
     /// source is dropped.
     pub fn add(&self, source: impl Into<Source>, value: T) {
         self.additions.push((source.into(), value));
-        self.mailbox.rouse();
+        self.shared.unpark();
     }
 
     /// Makes the loop's current or next turn return.
     pub fn interrupt(&self) {
-        self.mailbox.interrupted.store(true, Relaxed);
-        self.mailbox.rouse();
+        self.shared.interrupted.store(true, Relaxed);
+        self.shared.unpark();
     }
 
     pub(crate) fn group(&self) -> Arc<Group> {
