@@ -13,15 +13,34 @@ use sockets_direct::{Builder, Path, Profile, RecvPoll};
 use crate::program::usage;
 use crate::units::quantity;
 
-/// A fabric of the stack, or kernel TCP as the baseline.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Transport {
-    Auto,
-    Shm,
-    Verbs,
-    Tcp,
+macro_rules! define_transport {
+    ($($(#[$doc:meta])* $variant:ident = $number:literal, $name:literal, $fabric:path;)*) => {
+        /// A fabric of the stack, or kernel TCP as the baseline.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+        #[serde(rename_all = "lowercase")]
+        pub enum Transport {
+            Auto,
+            $($variant,)*
+            Tcp,
+        }
+
+        impl Transport {
+            /// The words for every value but TCP.
+            pub const SDP_NAMES: &[&str] = &["auto", $($name),*];
+
+            /// `None` for TCP.
+            pub fn sdp(self) -> Option<sockets_direct::Transport> {
+                match self {
+                    Self::Auto => Some(sockets_direct::Transport::Auto),
+                    $(Self::$variant => Some(sockets_direct::Transport::$variant),)*
+                    Self::Tcp => None,
+                }
+            }
+        }
+    };
 }
+
+sdp_fabric::fabric_table!(define_transport);
 
 /// A size above which a path is used, or `off`.
 #[derive(Clone, Copy, Debug)]
@@ -129,12 +148,7 @@ impl Settings {
 
     /// `None` stands for TCP.
     pub fn builder(&self) -> Option<Builder> {
-        let transport = match self.transport.unwrap_or(Transport::Auto) {
-            Transport::Tcp => return None,
-            Transport::Auto => sockets_direct::Transport::Auto,
-            Transport::Shm => sockets_direct::Transport::Shm,
-            Transport::Verbs => sockets_direct::Transport::Verbs,
-        };
+        let transport = self.transport.unwrap_or(Transport::Auto).sdp()?;
         let builder = Builder::new().transport(transport);
         let builder = set(builder, self.recv_poll, Builder::recv_poll);
         let builder = set(builder, self.path, Builder::path);

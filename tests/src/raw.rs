@@ -133,7 +133,7 @@ impl RawPeer {
 
     fn set_aside_arrival(&mut self) -> Result<(), Fault> {
         let mut head = [0; HEAD_LEN];
-        self.link.answer_lifeline();
+        self.link.drain_cm_events();
         if let Some(arrival) = self.link.poll_receive(&mut head)? {
             self.arrived.push_back(Header::parse(&head, arrival.len).unwrap());
             self.link.discard_newest();

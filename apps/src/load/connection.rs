@@ -107,7 +107,11 @@ impl Connection {
         let automatic = plan.depth.is_some() && plan.settings.forced_path().is_none();
         if let Some(sdp) =
             link.sdp().filter(|_| automatic && self.measured && self.role == Role::Receive)
-            && sdp.info()?.transport == Transport::Verbs
+            && sdp
+                .info()?
+                .transport
+                .kind()
+                .is_some_and(|kind| !kind.capabilities().synchronous_rdma)
         {
             self.posts_reads = PostedReads::begin(sdp, self.read_size)?;
         }

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use crate::QueuePair;
 use crate::verbs::CompletionGroup;
@@ -17,7 +18,8 @@ pub struct QueueConfig {
     pub receive_size: u32,
     /// The most that [`QueuePair::grow_receives`] will be asked for.
     pub max_receive_count: u32,
-    /// On `verbs`, the group whose completion queues and descriptor the queue pair shares.
+    /// The group whose completion queues and descriptor the queue pair shares, on a fabric with
+    /// [`completion_groups`](crate::Capabilities::completion_groups).
     pub group: Option<CompletionGroup>,
     /// The name by which that group reports the queue pair.
     pub tag: u64,
@@ -46,12 +48,50 @@ pub trait Listener: Send {
 
     /// Takes the next connector. An error, such as a lack of descriptors, spares the listener.
     fn poll_incoming(&mut self) -> io::Result<Option<Box<dyn Handshake>>>;
+
+    /// Where this listener's connections wait, if it is inheritable. Each of its handshakes then
+    /// ends in an error once it has been accepted, and goes on in the process that takes it from
+    /// the queue. Listeners that were made by one call have the same queue.
+    fn shared_queue(&self) -> Option<Arc<dyn SharedAcceptQueue>> {
+        None
+    }
+
+    /// In a forked child: the listener, if the child can use it. Otherwise the child's copy is
+    /// given up in a way that leaves the parent's alone.
+    fn keep_after_fork(self: Box<Self>) -> Option<Box<dyn Listener>> {
+        std::mem::forget(self);
+        None
+    }
+}
+
+/// Accepted connections that wait for any of the processes that share a listener.
+pub trait SharedAcceptQueue: Send + Sync {
+    /// Readable while a connection is waiting.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// Whether a connection is waiting.
+    fn is_occupied(&self) -> bool;
+
+    /// Whether to answer more connectors.
+    fn has_room(&self) -> bool;
+
+    /// The next connection of the listener at `bound`. One poll establishes it.
+    fn take(
+        &self,
+        bound: SocketAddr,
+        config: &QueueConfig,
+    ) -> io::Result<Option<Box<dyn Handshake>>>;
 }
 
 /// A connection in the making, at either end. Dropping it refuses or abandons the connection.
 pub trait Handshake: Send {
-    /// Readable when [`poll`](Self::poll) has news. It is the same descriptor throughout.
+    /// Readable when [`poll`](Self::poll) can go on. It is the same descriptor throughout.
     fn fd(&self) -> BorrowedFd<'_>;
+
+    /// Whether that descriptor goes on to be the queue pair's [`event_fd`](QueuePair::event_fd).
+    fn fd_becomes_event_fd(&self) -> bool {
+        false
+    }
 
     /// Goes as far as it can. Must not be called again after an error or `Established`.
     fn poll(&mut self) -> io::Result<Step>;

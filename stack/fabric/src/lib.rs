@@ -3,20 +3,56 @@
 //! A fabric offers what an RDMA adapter offers and knows nothing of SDP: connect with private
 //! data, ordered Sends into posted receive buffers, RDMA Read and Write under a key, completions,
 //! arm-and-sleep, disconnect.
+//!
+//! To add one, implement [`Fabric`], [`Listener`], [`Handshake`] and [`QueuePair`] in a folder of
+//! its own, and give it a row in the table in this file.
+
+#[macro_use]
+mod deprecated;
 
 pub mod capture;
 pub mod descriptors;
+mod fabric;
 mod fault;
 mod handshake;
 mod link;
 mod memory;
+mod process;
+mod properties;
 mod queue_pair;
 pub mod shm;
 pub mod sim;
 pub mod verbs;
 
+/// The table of fabrics, in the order in which `auto` tries them. It hands its rows to the macro
+/// `$with`. A row has the variant's name, its discriminant in [`Kind`], the word for it in settings,
+/// and its [`Fabric`]. New rows go last, because `Transport` numbers its variants by position.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! fabric_table {
+    ($with:ident) => {
+        $with! {
+            /// Shared memory on one host.
+            Shm = 1, "shm", shm::ShmFabric;
+            /// An RDMA device.
+            Verbs = 0, "verbs", verbs::VerbsFabric;
+        }
+    };
+}
+
+pub use fabric::{ConnectOptions, Fabric, Kind, ListenOptions, Port, fabric_for, listen};
 pub use fault::{Fault, PostError};
-pub use handshake::{Established, Handshake, Listener, QueueConfig, Step};
+pub use handshake::{Established, Handshake, Listener, QueueConfig, SharedAcceptQueue, Step};
 pub use link::Link;
 pub use memory::{Access, Block, Region, Remote};
-pub use queue_pair::{Arrival, Costs, HEAD_LEN, Head, Kind, Properties, QueuePair, Ticket, Work};
+pub use process::forget_after_fork;
+pub use properties::{Capabilities, Properties};
+pub use queue_pair::{
+    Arrival, Costs, ForkSharing, HEAD_LEN, Head, Peek, Peeked, QueuePair, Ticket, Work,
+};
+pub use shm::{Armed, Awaited, Positions, Waiter};
+#[doc(hidden)]
+pub use {
+    link::Dispatch,
+    process::{ForkGeneration, without_signals},
+};

@@ -2,9 +2,10 @@
 
 use std::any::Any;
 use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
 use crate::shm::ShmQueuePair;
-use crate::{Arrival, Fault, Head, QueuePair, Ticket};
+use crate::{Arrival, Awaited, Fault, Head, QueuePair, Ticket};
 
 /// A queue pair. The methods of the data path are repeated here, and inline for `shm`; the others
 /// are reached through `Deref`.
@@ -26,12 +27,22 @@ impl From<Box<dyn QueuePair>> for Link {
 }
 
 macro_rules! data_path {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+    (&mut $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
         #[doc = concat!("See [`QueuePair::", stringify!($name), "`].")]
         #[inline(always)]
         pub fn $name(&mut self, $($argument: $type),*) $(-> $output)? {
             match &mut self.0 {
-                Inner::Shm(shm) => shm.$name($($argument),*),
+                Inner::Shm(shm) => QueuePair::$name(shm, $($argument),*),
+                Inner::Other(other) => other.$name($($argument),*),
+            }
+        }
+    )*};
+    (& $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+        #[doc = concat!("See [`QueuePair::", stringify!($name), "`].")]
+        #[inline(always)]
+        pub fn $name(&self, $($argument: $type),*) $(-> $output)? {
+            match &self.0 {
+                Inner::Shm(shm) => QueuePair::$name(shm, $($argument),*),
                 Inner::Other(other) => other.$name($($argument),*),
             }
         }
@@ -39,7 +50,7 @@ macro_rules! data_path {
 }
 
 impl Link {
-    data_path! {
+    data_path! { &mut
         fn send_room(wanted: usize) -> usize;
         fn send(head: &[u8], body: &[u8]);
         fn completed() -> Ticket;
@@ -48,40 +59,35 @@ impl Link {
         fn open_oldest() -> Result<usize, Fault>;
         fn copy_oldest(offset: usize, into: &mut [u8]);
         fn release_oldest();
+        fn next_timeout() -> Option<Duration>;
+        fn holds_spare_memory() -> bool;
     }
 
-    /// See [`QueuePair::posted`].
-    #[inline(always)]
-    pub fn posted(&self) -> u32 {
-        match &self.0 {
-            Inner::Shm(shm) => shm.posted(),
-            Inner::Other(other) => other.posted(),
-        }
+    data_path! { &
+        fn posted() -> u32;
+        fn awaited(room: bool) -> Option<Awaited>;
+        fn next_place(len: usize) -> u32;
+        fn expect_to_send();
+        fn next_message_hint() -> Option<([u8; 2], usize)>;
     }
 
-    /// The shared-memory queue pair, if nothing stands in between.
+    /// For code that makes several calls in a row, and is compiled once for each variant.
+    #[doc(hidden)]
     #[inline(always)]
-    pub fn unwrapped_shm(&mut self) -> Option<&mut ShmQueuePair> {
+    pub fn dispatch(&mut self) -> Dispatch<'_> {
         match &mut self.0 {
-            Inner::Shm(shm) => Some(shm),
-            Inner::Other(_) => None,
+            Inner::Shm(shm) => Dispatch::Static(shm),
+            Inner::Other(other) => Dispatch::Dynamic(&mut **other),
         }
     }
+}
 
-    /// The shared-memory queue pair, if this is one or wraps one.
-    #[inline(always)]
-    pub fn shm(&mut self) -> Option<&mut ShmQueuePair> {
-        fn innermost(queue_pair: &mut dyn QueuePair) -> Option<&mut ShmQueuePair> {
-            if queue_pair.wrapped().is_some() {
-                return innermost(queue_pair.wrapped()?);
-            }
-            (queue_pair as &mut dyn Any).downcast_mut()
-        }
-        match &mut self.0 {
-            Inner::Shm(shm) => Some(shm),
-            Inner::Other(other) => innermost(&mut **other),
-        }
-    }
+/// The queue pair of a [`Link`].
+pub enum Dispatch<'a> {
+    /// Its calls can be inlined.
+    Static(&'a mut ShmQueuePair),
+    /// Its calls are indirect.
+    Dynamic(&'a mut dyn QueuePair),
 }
 
 impl Deref for Link {

@@ -5,46 +5,17 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::time::Duration;
 
-use crate::{Access, Block, Fault, PostError, Region, Remote};
+use crate::{
+    Access, Awaited, Block, Fault, Positions, PostError, Properties, Region, Remote, Waiter,
+};
 
-/// The longest header of a Send, and the longest [brief](QueuePair::send_brief) message.
+/// The longest header of a Send, and the longest [control message](QueuePair::send_control).
 pub const HEAD_LEN: usize = 40;
 
 /// A private copy of a message's first bytes. Bytes past the message's end are arbitrary.
 pub type Head = [u8; HEAD_LEN];
-
-/// Which fabric a queue pair runs on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Kind {
-    /// An RDMA device.
-    Verbs,
-    /// Shared memory on one host.
-    Shm,
-    /// The simulator.
-    Sim,
-}
-
-/// Facts about a queue pair that never change.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Properties {
-    /// The fabric.
-    pub kind: Kind,
-    /// The RDMA device's name.
-    pub device: Option<String>,
-    /// The path's MTU in bytes.
-    pub mtu: Option<u32>,
-    /// The acceptor is busy until the connector's first Send has arrived, as iWARP demands.
-    pub connector_sends_first: bool,
-}
-
-impl Properties {
-    pub(crate) fn of(kind: Kind) -> Self {
-        Self { kind, device: None, mtu: None, connector_sends_first: false }
-    }
-}
 
 /// What an adapter has been charged for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,8 +42,32 @@ pub struct Costs {
 pub struct Arrival {
     /// Its whole length.
     pub len: usize,
-    /// It came by a lane for brief messages, and must be [discarded](QueuePair::discard_newest).
+    /// It came by a separate ring for control messages, and must be [discarded](QueuePair::discard_newest).
     pub brief: bool,
+}
+
+/// A message that has been looked at, and not yet taken.
+#[derive(Clone, Copy, Debug)]
+pub struct Peeked {
+    /// A private copy of its first bytes.
+    pub head: [u8; PEEKED_LEN],
+    /// Its whole length.
+    pub len: usize,
+    /// Where the fabric keeps it: an offset and a size.
+    pub(crate) place: (usize, usize),
+}
+
+pub(crate) const PEEKED_LEN: usize = 16;
+
+/// What [`QueuePair::peek_fast`] found.
+#[derive(Clone, Copy, Debug)]
+pub enum Peek {
+    /// The next message.
+    Message(Peeked),
+    /// [`poll_receive`](QueuePair::poll_receive) has nothing to report.
+    Empty,
+    /// Only `poll_receive` can tell.
+    Declined,
 }
 
 /// Names posted work. Work completes in order, so tickets compare; the default one is complete.
@@ -96,6 +91,10 @@ pub enum Work<'a> {
 ///
 /// Work may be held back until [`flush`](Self::flush). Once the queue pair has stopped, Sends
 /// vanish and [`poll_receive`](Self::poll_receive) gives the reason.
+///
+/// A fabric implements the methods that have no default, and those for events if it has
+/// descriptors. The rest are optional, and come in groups: timers, send queues that grow, the fast
+/// path, waiting without the queue pair, and sharing across `fork`.
 pub trait QueuePair: Any + Send {
     /// Facts that never change.
     fn properties(&self) -> Properties;
@@ -112,7 +111,10 @@ pub trait QueuePair: Any + Send {
 
     /// Sends up to [`HEAD_LEN`] bytes that the receiver will discard at once. They keep their
     /// place in the order, but get through however much it has kept. False means busy.
-    fn send_brief(&mut self, message: &[u8]) -> bool;
+    fn send_control(&mut self, message: &[u8]) -> bool {
+        #[allow(deprecated, reason = "an older implementation has only that name")]
+        self.send_brief(message)
+    }
 
     /// Posts work behind every earlier Send. A Read need not be complete before later work starts.
     fn post(&mut self, work: Work<'_>) -> Result<Ticket, PostError>;
@@ -169,36 +171,162 @@ pub trait QueuePair: Any + Send {
     /// no memory. Sends still on their way may be lost. What had arrived can still be read.
     fn disconnect(&mut self);
 
-    /// Asks for one ring of the doorbell at the next message, ticket or fault, and with `room` also
-    /// when a busy fabric has room. Poll once more afterwards: earlier events do not ring.
+    /// Asks for one notification at the next message, ticket or fault, and with `room` also when a
+    /// busy fabric has room. Poll once more afterwards: earlier events cause no notification.
     fn arm(&mut self, _room: bool) {}
 
-    /// Readable after a ring. `None` where the queue pair has no descriptor of its own.
-    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
-        None
+    /// Whether no notification has come since [`arm`](Self::arm). False where that is unknown.
+    fn is_still_armed(&self) -> bool {
+        false
     }
 
-    /// Drains the doorbell.
-    fn answer_doorbell(&mut self) {}
-
-    /// Readable when the connection manager has news, where that is not the doorbell's job.
-    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
-        None
+    /// Readable after a notification. `None` where the queue pair has no descriptor of its own.
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        #[allow(deprecated, reason = "an older implementation has only that name")]
+        self.doorbell()
     }
 
-    /// Drains the lifeline.
-    fn answer_lifeline(&mut self) {}
+    /// Drains [`event_fd`](Self::event_fd).
+    fn drain_event_fd(&mut self) {
+        #[allow(deprecated, reason = "an older implementation has only that name")]
+        self.answer_doorbell();
+    }
 
-    /// Rings the peer's doorbell even if it is not armed, where the fabric can.
-    fn nudge(&mut self) {}
+    /// Readable when the connection manager has events, unless `event_fd` reports those too.
+    fn cm_event_fd(&self) -> Option<BorrowedFd<'_>> {
+        #[allow(deprecated, reason = "an older implementation has only that name")]
+        self.lifeline()
+    }
+
+    /// Takes in the connection manager's events, such as the peer's death.
+    fn drain_cm_events(&mut self) {
+        #[allow(deprecated, reason = "an older implementation has only that name")]
+        self.answer_lifeline();
+    }
+
+    /// Notifies the peer even if it is not armed, on a fabric with
+    /// [`explicit_notification`](crate::Capabilities::explicit_notification).
+    fn notify_peer(&mut self) {
+        #[allow(deprecated, reason = "an older implementation has only that name")]
+        self.nudge();
+    }
+
+    /// How soon [`on_timeout`](Self::on_timeout) is needed, or `None` while no timer runs. Any other
+    /// call may start a timer. It reads no clock, so the time counts from the latest `on_timeout`.
+    #[inline(always)]
+    fn next_timeout(&mut self) -> Option<Duration> {
+        self.wrapped()?.next_timeout()
+    }
+
+    /// Runs the timers that are due. `now` counts from any fixed moment. Poll afterwards.
+    fn on_timeout(&mut self, now: Duration) {
+        if let Some(inner) = self.wrapped() {
+            inner.on_timeout(now);
+        }
+    }
+
+    /// Whether a send queue that fills up would grow, or would never keep a Send waiting for the
+    /// peer's application.
+    fn can_grow_sends(&mut self) -> bool {
+        self.wrapped().is_none_or(|inner| inner.can_grow_sends())
+    }
+
+    /// Refuses Sends once about this many bytes are unread, where the fabric can tell.
+    fn set_send_window(&mut self, window: usize) {
+        if let Some(inner) = self.wrapped() {
+            inner.set_send_window(window);
+        }
+    }
+
+    /// Whether [`trim`](Self::trim) is known to have memory to give back.
+    fn holds_spare_memory(&mut self) -> bool {
+        self.wrapped().is_some_and(|inner| inner.holds_spare_memory())
+    }
 
     /// Gives back memory that an idle connection does not need. True if there may be more later.
     fn trim(&mut self) -> bool {
         false
     }
 
-    /// The queue pair inside, if this one only observes or disturbs another.
+    /// Whether [`send_fast`](Self::send_fast) can take `len` bytes now. A fabric offers this fast
+    /// path if a message costs it less than the general code around the message would.
+    fn has_fast_room(&self, _len: usize) -> bool {
+        false
+    }
+
+    /// Sends and flushes a message for which `has_fast_room` has just found room. True if that may
+    /// have started a timer or left spare memory.
+    fn send_fast(&mut self, head: &[u8], body: &[u8]) -> bool {
+        self.send(head, body);
+        self.flush();
+        true
+    }
+
+    /// The next message, without taking it. Call it only while no message is kept.
+    fn peek_fast(&mut self) -> Peek {
+        Peek::Declined
+    }
+
+    /// Takes and releases the message that `peek_fast` has just given, and fills `rest` with all the
+    /// bytes after its head.
+    fn take_fast(&mut self, _next: Peeked, _rest: &mut [u8]) {
+        unreachable!("a queue pair that gives a message from `peek_fast` implements `take_fast`");
+    }
+
+    /// The first two bytes, unchecked, and the length of a waiting message, where a look is cheap.
+    fn next_message_hint(&self) -> Option<([u8; 2], usize)> {
+        None
+    }
+
+    /// A handle for spinning and sleeping without this queue pair. `None` where only polling and
+    /// [`event_fd`](Self::event_fd) tell of events.
+    fn waiter(&self) -> Option<Waiter> {
+        None
+    }
+
+    /// What a [`Waiter`] should watch after a poll has found nothing; with `room`, also after a Send
+    /// was refused.
+    fn awaited(&self, _room: bool) -> Option<Awaited> {
+        None
+    }
+
+    /// For [`Waiter::prefetch`]: where the next message will be, if it is as long as `len`.
+    fn next_place(&self, _len: usize) -> u32 {
+        0
+    }
+
+    /// Prepares for a Send like the last, while the caller waits for the reply to that one.
+    fn expect_to_send(&self) {}
+
+    /// `Some` on a fabric that [survives fork](crate::Capabilities::survives_fork).
+    fn fork_sharing(&mut self) -> Option<&mut dyn ForkSharing> {
+        self.wrapped()?.fork_sharing()
+    }
+
+    /// The queue pair inside, if this one only observes or disturbs another. The defaults for
+    /// timers, send queues that grow and sharing pass their calls on to it.
+    #[inline(always)]
     fn wrapped(&mut self) -> Option<&mut dyn QueuePair> {
         None
     }
+
+    deprecated_queue_pair_methods!();
+}
+
+/// Lets several processes take turns with one end of a connection, after a fork.
+pub trait ForkSharing {
+    /// What another process needs to go on from here, if no region is registered.
+    fn save_positions(&self) -> Positions;
+
+    /// Goes on from where another process has left off.
+    fn restore_positions(&mut self, positions: Positions);
+
+    /// Whether the peer can see something that a process did after the positions were saved.
+    fn has_unsaved_progress(&self) -> bool;
+
+    /// Leaves a number for the peer, in case this end goes away without disconnecting.
+    fn set_close_record(&self, record: Option<u64>);
+
+    /// The peer's close record, unless it has disconnected.
+    fn peer_close_record(&self) -> Option<u64>;
 }

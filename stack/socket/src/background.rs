@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
-use std::{io, mem, ptr, thread};
+use std::{io, thread};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token};
+use sdp_fabric::without_signals;
 
 const WAKER: Token = Token(0);
 const PATIENT_SET: Token = Token(1);
@@ -265,18 +266,5 @@ impl Background {
             || self.prompt.reregister(&mut set, PATIENT_SET, Interest::READABLE).is_err();
         self.sampling.store(goes_on, Relaxed);
         goes_on
-    }
-}
-
-/// A thread inherits its maker's signal mask, and ours must take none of the program's signals.
-pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: the sets are plain data that outlive the calls, which change only this thread's mask.
-    unsafe {
-        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        spawned
     }
 }

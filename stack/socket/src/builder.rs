@@ -24,9 +24,6 @@ const BUFFER_COUNTS: RangeInclusive<u32> = sdp_proto::MIN_BUFFER_COUNT..=u16::MA
 const BUFFER_SIZES: RangeInclusive<u32> = 64..=1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A forced path waits longer for its reader than one that was merely chosen.
-const FORCED_PATIENCE_ON_ADAPTERS: Duration = Duration::from_secs(1);
-
 /// Settings for new listeners and streams. A listener's streams get the listener's settings.
 ///
 /// What is not set here comes from the variable that each method names, and then from the fabric's
@@ -227,7 +224,7 @@ impl Builder {
     }
 
     pub(crate) fn resolved_tuning(&self, kind: Kind) -> Tuning {
-        let mut plain = Tuning::defaults(kind).plain;
+        let mut plain = Tuning::defaults(kind.capabilities(), self.path.unwrap_or_default()).plain;
         if let Some(count) = self.buffer_count {
             (plain.buffer_count, plain.max_buffer_count) = (count, count);
         }
@@ -239,10 +236,6 @@ impl Builder {
         }
         if let Some(threshold) = self.zcopy_threshold {
             plain.set_zcopy_threshold(threshold);
-        }
-        plain.path = self.path.unwrap_or_default();
-        if plain.path != Path::Auto && kind != Kind::Shm {
-            plain.patience = FORCED_PATIENCE_ON_ADAPTERS;
         }
         plain.profile = self.profile.unwrap_or_default();
         plain.keepalive = self.keepalive.flatten();

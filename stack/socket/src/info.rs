@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use sdp_fabric::Kind;
-
 use crate::engine::Engine;
 use crate::{Path, Profile, RecvPoll, Transport};
 
@@ -39,7 +37,7 @@ impl fmt::Display for State {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Info {
-    /// `Shm` or `Verbs`.
+    /// The fabric, which is never `Auto`.
     pub transport: Transport,
     /// The RDMA device.
     pub device: Option<String>,
@@ -79,7 +77,7 @@ impl Info {
             (engine.buffers(), engine.queues());
         let threshold = |bytes| (bytes != usize::MAX).then_some(bytes);
         Self {
-            transport: if properties.kind == Kind::Shm { Transport::Shm } else { Transport::Verbs },
+            transport: Transport::of(properties.kind),
             device: properties.device,
             mtu: properties.mtu,
             buffer_count,

@@ -75,7 +75,7 @@ extern "C" fn forget_parent() {
     STARTING.store(false, Relaxed);
     crate::runtime::parker::note_fork();
     survey::close_in_child();
-    sdp_fabric::verbs::forget_after_fork();
+    sdp_fabric::forget_after_fork();
     fork::in_child();
 }
 

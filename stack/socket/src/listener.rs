@@ -3,14 +3,13 @@
 mod inherit;
 
 use std::collections::VecDeque;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::Duration;
 use std::{fmt, io, mem};
 
-use sdp_fabric::shm::Lobby;
-use sdp_fabric::{Kind, Listener, shm, verbs};
+use sdp_fabric::{Kind, ListenOptions, Port, SharedAcceptQueue};
 
 use crate::background::{Cause, Tended, Watch, lock};
 use crate::connection::Connection;
@@ -73,9 +72,9 @@ pub(crate) struct Acceptor {
 
 pub(crate) struct Queue {
     /// Empty once the listener has been closed.
-    ports: Vec<(Kind, Box<dyn Listener>)>,
-    /// Where an inheritable listener's `shm` connections wait, instead of in `ready`.
-    lobby: Option<Arc<Lobby>>,
+    ports: Vec<Port>,
+    /// Where an inheritable listener's connections wait, instead of in `ready`.
+    lobby: Option<(Kind, Arc<dyn SharedAcceptQueue>)>,
     /// The lobby has not been seen empty since it last had news.
     lobby_rang: bool,
     handshakes: VecDeque<Arc<Connection>>,
@@ -89,53 +88,12 @@ pub(crate) struct Queue {
     ttl: u8,
 }
 
-type Ports = Vec<(Kind, Box<dyn Listener>)>;
-
-fn bind_ports(
-    address: SocketAddr,
-    settings: &Builder,
-    lobby: &Option<Arc<Lobby>>,
-) -> io::Result<Ports> {
-    // A port that one fabric has picked may be taken on another.
-    let mut tries_left = if address.port() == 0 { 32 } else { 0 };
-    loop {
-        match bind_ports_once(address, settings, lobby) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries_left > 0 => {
-                tries_left -= 1;
-            }
-            outcome => return outcome,
-        }
-    }
-}
-
-fn bind_ports_once(
-    mut address: SocketAddr,
-    settings: &Builder,
-    lobby: &Option<Arc<Lobby>>,
-) -> io::Result<Ports> {
-    let (transport, only_v6) =
-        (settings.transport.unwrap_or_default(), settings.only_v6 == Some(true));
-    let listen_on_verbs = if only_v6 { verbs::listen_only_v6 } else { verbs::listen };
-    if transport == Transport::Verbs {
-        return Ok(vec![(Kind::Verbs, listen_on_verbs(address, FABRIC_BACKLOG)?)]);
-    }
-    if let Some(name) = &settings.rendezvous {
-        return Ok(vec![(Kind::Shm, shm::listen_named(name, address, FABRIC_BACKLOG)?)]);
-    }
-    let mut ports = vec![(Kind::Shm, shm::listen_into(address, FABRIC_BACKLOG, lobby.clone())?)];
-    address.set_port(ports[0].1.local_addr().port());
-    if address.ip() == Ipv6Addr::UNSPECIFIED && !only_v6 {
-        let any_v4 = (Ipv4Addr::UNSPECIFIED.to_ipv6_mapped(), address.port());
-        ports.push((Kind::Shm, shm::listen_into(any_v4.into(), FABRIC_BACKLOG, lobby.clone())?));
-    }
-    if transport == Transport::Auto && !address.ip().to_canonical().is_loopback() {
-        match listen_on_verbs(address, FABRIC_BACKLOG) {
-            Ok(port) => ports.push((Kind::Verbs, port)),
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
-            Err(error) => tracing::debug!(%address, %error, "listening on shm only"),
-        }
-    }
-    Ok(ports)
+fn bind_ports(address: SocketAddr, settings: &Builder) -> io::Result<Vec<Port>> {
+    let mut options = ListenOptions::new(FABRIC_BACKLOG);
+    options.only_v6 = settings.only_v6 == Some(true);
+    options.inheritable = settings.inheritable == Some(true);
+    options.rendezvous = settings.rendezvous.as_deref();
+    sdp_fabric::listen(settings.transport.unwrap_or_default().kind(), address, &options)
 }
 
 impl Acceptor {
@@ -148,7 +106,7 @@ impl Acceptor {
             return;
         }
         let Ok(mut queue) = self.lock() else { return };
-        if let Some(lobby) = queue.lobby.take() {
+        if let Some((_, lobby)) = queue.lobby.take() {
             self.background.unwatch(lobby.fd(), Watch::Lifeline);
         }
         for (_, port) in queue.ports.drain(..) {
@@ -170,11 +128,11 @@ impl Acceptor {
     /// Its line in a survey.
     pub fn describe(&self) -> Socket {
         let queue = lock(&self.queue);
-        let fabrics = [(Kind::Shm, "shm"), (Kind::Verbs, "verbs")].into_iter();
-        let bound =
-            fabrics.filter(|(fabric, _)| queue.ports.iter().any(|(kind, _)| kind == fabric));
+        let mut fabrics: Vec<_> = queue.ports.iter().map(|&(kind, _)| kind).collect();
+        fabrics.sort_by_key(|&kind| Transport::of(kind) as usize);
+        fabrics.dedup();
         Socket {
-            transport: Some(bound.map(|(_, name)| name).collect::<Vec<_>>().join("+")),
+            transport: Some(fabrics.into_iter().map(Kind::name).collect::<Vec<_>>().join("+")),
             state: "listen".into(),
             local: Some(self.address),
             receive_queue: Some(queue.ready.len() as u64),
@@ -206,7 +164,7 @@ impl Acceptor {
     fn take_connector(self: &Arc<Self>) -> Option<(Arc<Connection>, Option<Arc<Connection>>)> {
         let mut queue = lock(&self.queue);
         queue.paused = queue.ready.len() >= self.backlog() as usize;
-        if queue.lobby.as_ref().is_some_and(|lobby| !lobby.has_room()) {
+        if queue.lobby.as_ref().is_some_and(|(_, lobby)| !lobby.has_room()) {
             // Whichever process makes room, this one would not hear of it.
             self.background.visit_in(self.id, RETRY);
             queue.paused = true;
@@ -251,8 +209,8 @@ impl Tended for Acceptor {
 impl SdpListener {
     pub(crate) fn open(address: SocketAddr, settings: Arc<Builder>) -> io::Result<Self> {
         let background = lifecycle::background()?;
-        let lobby = (settings.inheritable == Some(true)).then(Lobby::new).transpose()?;
-        let ports = bind_ports(address, &settings, &lobby)?;
+        let ports = bind_ports(address, &settings)?;
+        let lobby = ports.iter().find_map(|(kind, port)| Some((*kind, port.shared_queue()?)));
         let (address, id) = (ports[0].1.local_addr(), background.new_id());
         let queue = Mutex::new(Queue {
             ports,
@@ -386,7 +344,8 @@ impl SdpListener {
 
 impl Queue {
     fn readiness(&mut self) -> Readiness {
-        self.lobby_rang = self.lobby_rang && self.lobby.as_deref().is_some_and(Lobby::is_occupied);
+        self.lobby_rang =
+            self.lobby_rang && self.lobby.as_ref().is_some_and(|(_, lobby)| lobby.is_occupied());
         if self.ready.is_empty() && !self.lobby_rang && !self.ports.is_empty() {
             Readiness::empty()
         } else {

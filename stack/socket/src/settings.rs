@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use sdp_fabric::Kind;
+
 /// Text that is not a value of a setting.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{value:?} is not {expected}")]
@@ -48,18 +50,39 @@ macro_rules! keyword_setting {
     };
 }
 
-keyword_setting! {
-    /// The fabric to use. There is never a silent fallback to TCP.
-    Transport {
-        /// `shm` to this host and `verbs` to any other. A listener accepts on both.
-        #[default]
-        Auto = "auto",
-        /// Shared memory.
-        Shm = "shm",
-        /// An RDMA device.
-        Verbs = "verbs",
-    }
+macro_rules! define_transport {
+    ($($(#[$doc:meta])* $variant:ident = $number:literal, $name:literal, $fabric:path;)*) => {
+        keyword_setting! {
+            /// The fabric to use. There is never a silent fallback to TCP.
+            Transport {
+                /// `shm` to this host and `verbs` to any other. A listener accepts on both.
+                #[default]
+                Auto = "auto",
+                $($(#[$doc])* $variant = $name,)*
+            }
+        }
+
+        impl Transport {
+            /// The fabric that it names, or `None` for `Auto`.
+            pub fn kind(self) -> Option<Kind> {
+                match self {
+                    Self::Auto => None,
+                    $(Self::$variant => Some(Kind::$variant),)*
+                }
+            }
+
+            /// `Auto` for the simulator, which no setting names.
+            pub(crate) fn of(kind: Kind) -> Self {
+                match kind {
+                    $(Kind::$variant => Self::$variant,)*
+                    _ => Self::Auto,
+                }
+            }
+        }
+    };
 }
+
+sdp_fabric::fabric_table!(define_transport);
 
 keyword_setting! {
     /// How stream bytes move.

@@ -350,8 +350,7 @@ impl SdpStream {
 impl SdpStream {
     /// Makes writes wait once about this many bytes are unread. The least is 1.25 MiB.
     pub fn set_send_window(&self, window: usize) -> io::Result<()> {
-        self.connection
-            .call(|engine| engine.link().shm().into_iter().for_each(|shm| shm.set_window(window)))
+        self.connection.call(|engine| engine.link().set_send_window(window))
     }
 
     /// A read by the short path alone. With zero, nothing has happened.
@@ -376,13 +375,13 @@ impl SdpStream {
     #[inline]
     pub fn set_tally(&self, tally: u64) {
         if let Some(waiter) = self.connection.waiter.get() {
-            waiter.set_tally(tally);
+            waiter.set_bytes_consumed(tally);
         }
     }
 
     /// The peer's latest tally, at first zero.
     pub fn peer_tally(&self) -> Option<u64> {
-        self.connection.waiter.get().map(|waiter| waiter.peer_tally())
+        self.connection.waiter.get().map(|waiter| waiter.peer_bytes_consumed())
     }
 }
 

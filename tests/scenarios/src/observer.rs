@@ -195,8 +195,8 @@ impl QueuePair for Observer {
         self.inner.send(head, body);
     }
 
-    fn send_brief(&mut self, message: &[u8]) -> bool {
-        let sent = self.inner.send_brief(message);
+    fn send_control(&mut self, message: &[u8]) -> bool {
+        let sent = self.inner.send_control(message);
         if sent {
             self.note_sent(message, 0);
         }

@@ -131,7 +131,7 @@ impl Intruder {
 
     /// Rings the peer's doorbell.
     pub fn ring(&mut self) {
-        self.link.nudge();
+        self.link.notify_peer();
     }
 
     /// Changes a word of the mapping, and now and then makes the peer look.

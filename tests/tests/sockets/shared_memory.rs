@@ -120,11 +120,16 @@ fn resident(mapping: NonNull<[u8]>) -> usize {
     page * pages.iter().filter(|&&state| state & 1 == 1).count()
 }
 
+fn mapping_of(peer: &RawPeer) -> std::ptr::NonNull<[u8]> {
+    let link: &dyn std::any::Any = &*peer.link;
+    link.downcast_ref::<sdp_fabric::shm::ShmQueuePair>().unwrap().raw_mapping()
+}
+
 #[test]
 fn a_busy_ring_grows_and_an_idle_one_gives_its_memory_back() {
     let listener = listen(&shm());
     let mut peer = RawPeer::dial(&listener, false, Offer::new(1000, 32_784), |_| ()).unwrap();
-    let (stream, mapping) = (listener.accept().unwrap().0, peer.link.shm().unwrap().raw_mapping());
+    let (stream, mapping) = (listener.accept().unwrap().0, mapping_of(&peer));
     let small = 8 * rustix::param::page_size();
     stream.set_nonblocking(true).unwrap();
     for _ in 0..2 {

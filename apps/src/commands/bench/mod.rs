@@ -49,7 +49,7 @@ pub struct Args {
     #[arg(short = 'T', value_name = "LOCAL,REMOTE")]
     cpus: Option<Pair>,
     /// The fabric; TCP is always measured beside it
-    #[arg(long, value_parser = ["auto", "shm", "verbs"])]
+    #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(crate::settings::Transport::SDP_NAMES))]
     transport: Option<String>,
     /// What to measure
     #[arg(

@@ -18,8 +18,8 @@ use super::file::{Writer, put_filler};
 use super::roce::{self, Opcodes, Operation, Station, packet_count};
 use super::{Exchange, digest};
 use crate::{
-    Access, Arrival, Block, Costs, Fault, HEAD_LEN, Head, PostError, Properties, QueuePair, Region,
-    Remote, Ticket, Work,
+    Access, Arrival, Awaited, Block, Costs, Fault, HEAD_LEN, Head, PostError, Properties,
+    QueuePair, Region, Remote, Ticket, Waiter, Work,
 };
 
 /// Bytes of a live region.
@@ -222,8 +222,8 @@ impl Tap {
     }
 }
 
-// A method that the trait gains must be forwarded too, even if it has a default.
-#[warn(clippy::missing_trait_methods)]
+// The fast path stays declined, so that every message comes by the methods that record it. Timers,
+// send queues that grow and sharing reach the inner queue pair through `wrapped`.
 impl QueuePair for Tap {
     fn properties(&self) -> Properties {
         self.link.properties()
@@ -244,8 +244,8 @@ impl QueuePair for Tap {
         self.link.send(head, body);
     }
 
-    fn send_brief(&mut self, message: &[u8]) -> bool {
-        let is_taken = self.link.send_brief(message);
+    fn send_control(&mut self, message: &[u8]) -> bool {
+        let is_taken = self.link.send_control(message);
         if is_taken && self.is_recording() {
             self.record_request(roce::SEND, &[], message);
         }
@@ -368,29 +368,43 @@ impl QueuePair for Tap {
         self.link.arm(room);
     }
 
-    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
-        self.link.doorbell()
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.link.event_fd()
     }
 
-    fn answer_doorbell(&mut self) {
-        self.link.answer_doorbell();
+    fn drain_event_fd(&mut self) {
+        self.link.drain_event_fd();
     }
 
-    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
-        self.link.lifeline()
+    fn cm_event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.link.cm_event_fd()
     }
 
-    fn answer_lifeline(&mut self) {
-        self.link.answer_lifeline();
+    fn drain_cm_events(&mut self) {
+        self.link.drain_cm_events();
     }
 
-    fn nudge(&mut self) {
-        self.link.nudge();
+    fn notify_peer(&mut self) {
+        self.link.notify_peer();
     }
 
     fn trim(&mut self) -> bool {
         self.link.trim()
     }
+
+    fn is_still_armed(&self) -> bool {
+        self.link.is_still_armed()
+    }
+
+    fn waiter(&self) -> Option<Waiter> {
+        self.link.waiter()
+    }
+
+    fn awaited(&self, room: bool) -> Option<Awaited> {
+        self.link.awaited(room)
+    }
+
+    forward_deprecated_methods!();
 
     fn wrapped(&mut self) -> Option<&mut dyn QueuePair> {
         Some(&mut *self.link)

@@ -12,9 +12,9 @@ use super::address::{self, FIRST_UNPRIVILEGED};
 use super::greeting::Greeting;
 use super::layout::Side;
 use super::mapping::Mapping;
-use super::{Lobby, ShmQueuePair};
+use super::{AcceptQueue, ShmQueuePair};
 use crate::descriptors::place;
-use crate::{Established, Handshake, Listener, QueueConfig, Step};
+use crate::{Established, Handshake, Listener, QueueConfig, SharedAcceptQueue, Step};
 
 /// Listens on an address of this host. A port has one listener for each IP version, whatever its
 /// address. One on an IPv4-mapped address takes IPv4 connectors, and sees them as mapped.
@@ -22,17 +22,17 @@ pub fn listen(address: SocketAddr, backlog: u32) -> io::Result<Box<dyn Listener>
     listen_into(address, backlog, None)
 }
 
-/// As [`listen`]. With a lobby, each handshake ends in an error once it has been accepted, and goes
+/// As [`listen`]. With a queue, each handshake ends in an error once it has been accepted, and goes
 /// on in whichever process takes it from there.
 pub fn listen_into(
     address: SocketAddr,
     backlog: u32,
-    lobby: Option<Arc<Lobby>>,
+    queue: Option<Arc<AcceptQueue>>,
 ) -> io::Result<Box<dyn Listener>> {
     address::require_local(address.ip())?;
     let (socket, port) = address::bind(address.ip(), address.port())?;
     net::listen(&socket, backlog.try_into().unwrap_or(i32::MAX))?;
-    Ok(Box::new(ShmListener { socket, address: SocketAddr::new(address.ip(), port), lobby }))
+    Ok(Box::new(ShmListener { socket, address: SocketAddr::new(address.ip(), port), queue }))
 }
 
 /// Listens under an abstract socket name, and holds no port. `address` is only what both ends show.
@@ -41,11 +41,20 @@ pub fn listen_named(
     address: SocketAddr,
     backlog: u32,
 ) -> io::Result<Box<dyn Listener>> {
+    listen_named_into(name, address, backlog, None)
+}
+
+pub(super) fn listen_named_into(
+    name: &str,
+    address: SocketAddr,
+    backlog: u32,
+    queue: Option<Arc<AcceptQueue>>,
+) -> io::Result<Box<dyn Listener>> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(net::AddressFamily::UNIX, net::SocketType::STREAM, flags, None)?;
     net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     net::listen(&socket, backlog.try_into().unwrap_or(i32::MAX))?;
-    Ok(Box::new(ShmListener { socket: place(socket), address, lobby: None }))
+    Ok(Box::new(ShmListener { socket: place(socket), address, queue }))
 }
 
 /// Starts a connection to a listener on this host. `private_data` is given the local address.
@@ -84,7 +93,7 @@ pub fn connect_named(
     Ok(Box::new(ShmHandshake { socket: Some(socket), local, peer: to, credentials: None, stage }))
 }
 
-impl Lobby {
+impl AcceptQueue {
     /// The next connection of the listener at `bound`. One poll establishes it.
     pub fn take(
         &self,
@@ -125,7 +134,7 @@ pub fn peer_credentials(socket: BorrowedFd<'_>) -> io::Result<libc::ucred> {
 struct ShmListener {
     socket: OwnedFd,
     address: SocketAddr,
-    lobby: Option<Arc<Lobby>>,
+    queue: Option<Arc<AcceptQueue>>,
 }
 
 impl Listener for ShmListener {
@@ -147,18 +156,41 @@ impl Listener for ShmListener {
         let port =
             name.as_ref().and_then(|name| address::port_of(self.address.ip(), name)).unwrap_or(0);
         let (local, peer) = (self.address, SocketAddr::new(self.address.ip(), port));
-        let (socket, stage) = (Some(place(socket)), Stage::AwaitingRequest(self.lobby.clone()));
+        let (socket, stage) = (Some(place(socket)), Stage::AwaitingRequest(self.queue.clone()));
         Ok(Some(Box::new(ShmHandshake { socket, local, peer, credentials: None, stage })))
+    }
+
+    fn shared_queue(&self) -> Option<Arc<dyn SharedAcceptQueue>> {
+        Some(self.queue.clone()?)
+    }
+
+    fn keep_after_fork(self: Box<Self>) -> Option<Box<dyn Listener>> {
+        self.queue.is_some().then_some(self)
     }
 }
 
 enum Stage {
-    Dialling { name: SocketAddrUnix, private_data: Vec<u8>, config: QueueConfig },
-    AwaitingReply { mapping: Mapping, config: QueueConfig },
-    AwaitingRequest(Option<Arc<Lobby>>),
-    Requested { mapping: Mapping, private_data: Vec<u8>, onward: Option<(Arc<Lobby>, OwnedFd)> },
-    InLobby,
-    Accepted { mapping: Mapping, private_data: Vec<u8>, config: QueueConfig },
+    Dialling {
+        name: SocketAddrUnix,
+        private_data: Vec<u8>,
+        config: QueueConfig,
+    },
+    AwaitingReply {
+        mapping: Mapping,
+        config: QueueConfig,
+    },
+    AwaitingRequest(Option<Arc<AcceptQueue>>),
+    Requested {
+        mapping: Mapping,
+        private_data: Vec<u8>,
+        onward: Option<(Arc<AcceptQueue>, OwnedFd)>,
+    },
+    Queued,
+    Accepted {
+        mapping: Mapping,
+        private_data: Vec<u8>,
+        config: QueueConfig,
+    },
     Over,
 }
 
@@ -222,14 +254,14 @@ impl ShmHandshake {
         Ok(Step::Pending)
     }
 
-    fn take_request(&mut self, lobby: Option<Arc<Lobby>>) -> io::Result<Step> {
+    fn take_request(&mut self, queue: Option<Arc<AcceptQueue>>) -> io::Result<Step> {
         let received = Greeting::receive(self.socket()).inspect_err(|error| {
             if error.kind() == io::ErrorKind::Unsupported {
                 let _ = self.greet(Vec::new(), None);
             }
         });
         let Some((Greeting { source, destination, private_data }, [file, _])) = received? else {
-            self.stage = Stage::AwaitingRequest(lobby);
+            self.stage = Stage::AwaitingRequest(queue);
             return Ok(Step::Pending);
         };
         let bound = self.local.ip();
@@ -244,7 +276,7 @@ impl ShmHandshake {
         self.local.set_ip(address::as_seen_by(bound, destination));
         self.peer.set_ip(address::as_seen_by(bound, source));
         let file = file.ok_or_else(|| refused("the connector's shared memory did not arrive"))?;
-        let (mapping, onward) = (Mapping::adopt(&file)?, lobby.map(|lobby| (lobby, file)));
+        let (mapping, onward) = (Mapping::adopt(&file)?, queue.map(|queue| (queue, file)));
         self.stage = Stage::Requested { mapping, private_data: private_data.clone(), onward };
         Ok(Step::Request(private_data))
     }
@@ -272,6 +304,10 @@ impl Handshake for ShmHandshake {
         self.socket().as_fd()
     }
 
+    fn fd_becomes_event_fd(&self) -> bool {
+        true
+    }
+
     fn poll(&mut self) -> io::Result<Step> {
         match std::mem::replace(&mut self.stage, Stage::Over) {
             Stage::Dialling { name, private_data, config } => self.dial(name, private_data, config),
@@ -284,8 +320,10 @@ impl Handshake for ShmHandshake {
                     Ok(Step::Pending)
                 }
             },
-            Stage::AwaitingRequest(lobby) => self.take_request(lobby),
-            Stage::InLobby => Err(io::Error::other("the connection waits in the lobby")),
+            Stage::AwaitingRequest(queue) => self.take_request(queue),
+            Stage::Queued => {
+                Err(io::Error::other("the connection waits in the shared accept queue"))
+            }
             Stage::Accepted { mapping, private_data, config } => {
                 self.establish(mapping, Side::Acceptor, &config, private_data)
             }
@@ -306,10 +344,10 @@ impl Handshake for ShmHandshake {
             ));
         };
         self.greet(reply.to_vec(), None)?;
-        if let Some((lobby, file)) = onward {
-            self.stage = Stage::InLobby;
+        if let Some((queue, file)) = onward {
+            self.stage = Stage::Queued;
             let (source, destination) = (self.local.ip(), self.peer.ip());
-            return lobby.put(
+            return queue.put(
                 &Greeting { source, destination, private_data },
                 self.socket(),
                 &file,

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::bulk::BULK_FROM;
 use super::layout::*;
 use super::mapping::Mapping;
-use crate::{Arrival, Fault, HEAD_LEN, Head};
+use crate::queue_pair::PEEKED_LEN;
+use crate::{Arrival, Fault, HEAD_LEN, Head, Peeked};
 
 /// An honest sender's unread records span less, even across a change of level.
 const MAX_SPAN: u64 = 4 * TOP_RING as u64;
@@ -35,17 +36,6 @@ impl Record {
     }
 }
 
-/// A message that has been looked at, and not yet taken.
-#[derive(Clone, Copy, Debug)]
-pub struct Peeked {
-    /// A private copy of its first bytes.
-    pub head: [u8; PEEKED_LEN],
-    /// Its whole length.
-    pub len: usize,
-    record: Record,
-}
-
-const PEEKED_LEN: usize = 16;
 const EVICTION_BATCH: usize = 8 << 10;
 
 /// After this many bytes without a wait, the reader is taken to be the slower end.
@@ -157,7 +147,7 @@ impl Inbox {
         let record = Record::at(&self.next, mark).map_err(|_| false)?;
         let mut head = [0; PEEKED_LEN];
         mapping.read_head(record.message, &mut head);
-        Ok(Peeked { head, len: record.len, record })
+        Ok(Peeked { head, len: record.len, place: (record.message, record.size) })
     }
 
     #[inline(never)]
@@ -184,9 +174,10 @@ impl Inbox {
     pub fn take_peeked(
         &mut self,
         mapping: &Mapping,
-        Peeked { record, .. }: Peeked,
+        Peeked { len, place: (message, size), .. }: Peeked,
         rest: &mut [u8],
     ) {
+        let record = Record { message, len, size };
         debug_assert!(self.kept == 0 && PEEKED_LEN + rest.len() == record.len);
         mapping.read(record.message + PEEKED_LEN, rest);
         if self.next.level > 0 && record.len < BULK_FROM {

@@ -83,7 +83,7 @@ pub struct Control {
 #[repr(C)]
 pub struct Notes {
     /// Zero for none, and otherwise one more than its value.
-    pub will: AtomicU64,
+    pub close_record: AtomicU64,
     pub tally: AtomicU64,
 }
 

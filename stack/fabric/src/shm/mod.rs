@@ -7,25 +7,30 @@
 //! The peer can write any byte of the mapping at any time. So each end keeps its own positions in
 //! private memory, copies a header out before checking it, and never lends the mapping as a slice.
 
+mod accept_queue;
 mod address;
 mod arena;
 mod bulk;
+mod fabric;
 mod greeting;
 mod handshake;
 mod inbox;
 mod keys;
 mod layout;
-mod lobby;
 mod mapping;
 mod outbox;
 mod queue_pair;
 mod waiter;
 mod wake;
 
+pub use accept_queue::AcceptQueue;
 pub use address::is_local;
+pub(crate) use fabric::ShmFabric;
 pub use handshake::{connect, connect_named, listen, listen_into, listen_named, peer_credentials};
-pub use inbox::Peeked;
-pub use lobby::Lobby;
 pub use queue_pair::{Positions, ShmQueuePair};
 pub use waiter::{Awaited, Waiter};
 pub use wake::Armed;
+
+pub use crate::Peeked;
+#[allow(deprecated)]
+pub use crate::deprecated::Lobby;

@@ -208,7 +208,7 @@ impl Outbox {
         self.lane_sent = self.lane_sent.wrapping_add(1);
     }
 
-    pub fn send_brief(&mut self, mapping: &Mapping, message: &[u8]) -> bool {
+    pub fn send_control(&mut self, mapping: &Mapping, message: &[u8]) -> bool {
         let Some(slot) = self.lane_slot(mapping) else { return false };
         let mut padded = [0; HEAD_LEN];
         padded[..message.len()].copy_from_slice(message);

@@ -14,7 +14,7 @@ use rustix::net::{self, RecvFlags, SendFlags, UCred};
 
 pub use sharing::Positions;
 
-use super::inbox::{Inbox, Peeked};
+use super::inbox::Inbox;
 use super::keys::{Keys, TransferError};
 use super::layout::{LINE, Side};
 use super::mapping::Mapping;
@@ -70,11 +70,6 @@ impl ShmQueuePair {
         }
     }
 
-    /// Refuses Sends once about this many bytes are unread. The least is 1.25 MiB.
-    pub fn set_window(&mut self, window: usize) {
-        self.outbox.set_window(window);
-    }
-
     /// A handle for waiting without holding this queue pair.
     pub fn waiter(&self) -> Waiter {
         Waiter { mapping: self.mapping.clone(), side: self.side }
@@ -85,43 +80,6 @@ impl ShmQueuePair {
     pub fn awaited(&self, room: bool) -> Awaited {
         let (record, lane) = self.inbox.awaited();
         Awaited { record, lane, room: room.then(|| self.outbox.peer_progress_seen()) }
-    }
-
-    /// Whether a Send of `len` bytes fits without a look at the peer's progress.
-    #[inline(always)]
-    pub fn has_room(&self, len: usize) -> bool {
-        self.outbox.has_room(len)
-    }
-
-    /// The next message, without taking it, while none is kept. Otherwise, whether there is nothing
-    /// for [`poll_receive`](QueuePair::poll_receive) to report either.
-    #[inline(always)]
-    pub fn peek(&mut self) -> Result<Peeked, bool> {
-        if self.stopped.is_some() {
-            return Err(false);
-        }
-        match self.inbox.peek(&self.mapping) {
-            Ok(next) if next.len <= self.receive_size as usize => Ok(next),
-            Err(true) => Err(!self.mapping.control(self.side.other()).wake.0.is_closed()),
-            _ => Err(false),
-        }
-    }
-
-    /// Takes and releases what [`peek`](Self::peek) gave, and fills `rest` with the bytes after its head.
-    #[inline(always)]
-    pub fn take_peeked(&mut self, next: Peeked, rest: &mut [u8]) {
-        self.inbox.take_peeked(&self.mapping, next, rest);
-    }
-
-    /// The first two bytes and the length of the next record, if this end is well behind its peer.
-    #[inline(always)]
-    pub fn backlog(&self) -> Option<([u8; 2], usize)> {
-        let mark = self.inbox.backlog(&self.mapping).filter(|mark| !mark.is_jump())?;
-        let ((offset, _), _) = self.inbox.awaited();
-        // The start is not checked yet, so it is kept inside the mark's line.
-        let word = self.mapping.word(offset + mark.start() % LINE).load(Relaxed);
-        let [first, second, ..] = word.to_ne_bytes();
-        Some(([first, second], mark.len()))
     }
 
     /// For [`Waiter::prefetch`]: where the next record will be, if it is as long as `len`.
@@ -140,11 +98,6 @@ impl ShmQueuePair {
     /// Whether a full ring would be left for a larger one, so that no Send has to wait.
     pub fn can_grow(&self) -> bool {
         self.outbox.can_grow()
-    }
-
-    /// Whether the peer has yet to ring since [`arm`](QueuePair::arm).
-    pub fn is_armed(&self) -> bool {
-        self.mapping.control(self.side).wake.0.is_doorbell_armed()
     }
 
     /// Whether [`trim`](QueuePair::trim) has memory to give back.
@@ -176,7 +129,7 @@ impl ShmQueuePair {
             wake_all(&self.mapping.control(self.side.other()).wake.0);
         }
         if duties.ring {
-            self.nudge();
+            self.notify_peer();
         }
     }
 
@@ -283,11 +236,11 @@ impl QueuePair for ShmQueuePair {
         self.announce(News::MESSAGE);
     }
 
-    fn send_brief(&mut self, message: &[u8]) -> bool {
+    fn send_control(&mut self, message: &[u8]) -> bool {
         if self.stopped.is_some() {
             return true;
         }
-        let sent = self.outbox.send_brief(&self.mapping, message);
+        let sent = self.outbox.send_control(&self.mapping, message);
         if sent {
             self.announce(News::MESSAGE);
         }
@@ -407,20 +360,28 @@ impl QueuePair for ShmQueuePair {
         self.mapping.control(self.side).wake.0.arm_doorbell(room);
     }
 
-    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
+    fn is_still_armed(&self) -> bool {
+        self.mapping.control(self.side).wake.0.is_doorbell_armed()
+    }
+
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.socket.as_fd())
     }
 
-    fn answer_doorbell(&mut self) {
+    fn drain_event_fd(&mut self) {
         self.costs.events += u64::from(self.drain_socket());
     }
 
-    /// The doorbell is the lifeline too: the peer's death shows behind its last rings.
-    fn answer_lifeline(&mut self) {
+    fn cm_event_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// The peer's death shows on the event socket, behind its last notifications.
+    fn drain_cm_events(&mut self) {
         let _ = self.drain_socket() && self.drain_socket();
     }
 
-    fn nudge(&mut self) {
+    fn notify_peer(&mut self) {
         self.costs.doorbells += 1;
         // A full socket has rung already, and a closed one is noticed by reading it.
         let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
@@ -432,4 +393,89 @@ impl QueuePair for ShmQueuePair {
         }
         self.stopped.is_none() && self.is_grown()
     }
+
+    fn can_grow_sends(&mut self) -> bool {
+        self.can_grow()
+    }
+
+    /// The least window is 1.25 MiB.
+    fn set_send_window(&mut self, window: usize) {
+        self.outbox.set_window(window);
+    }
+
+    #[inline(always)]
+    fn holds_spare_memory(&mut self) -> bool {
+        self.is_grown()
+    }
+
+    /// It does not look at the peer's progress.
+    #[inline(always)]
+    fn has_fast_room(&self, len: usize) -> bool {
+        self.outbox.has_room(len)
+    }
+
+    #[inline(always)]
+    fn send_fast(&mut self, head: &[u8], body: &[u8]) -> bool {
+        self.send(head, body);
+        // Wrapping now, while the peer is busy with this message, keeps it off the next one's path.
+        let len = head.len() + body.len();
+        let needs_room = !self.outbox.has_room(len);
+        if needs_room {
+            self.send_room(len);
+        }
+        needs_room
+    }
+
+    #[inline(always)]
+    fn peek_fast(&mut self) -> Peek {
+        if self.stopped.is_some() {
+            return Peek::Declined;
+        }
+        match self.inbox.peek(&self.mapping) {
+            Ok(next) if next.len <= self.receive_size as usize => Peek::Message(next),
+            Err(true) if !self.mapping.control(self.side.other()).wake.0.is_closed() => Peek::Empty,
+            _ => Peek::Declined,
+        }
+    }
+
+    #[inline(always)]
+    fn take_fast(&mut self, next: Peeked, rest: &mut [u8]) {
+        self.inbox.take_peeked(&self.mapping, next, rest);
+    }
+
+    /// It looks only if this end is well behind its peer.
+    #[inline(always)]
+    fn next_message_hint(&self) -> Option<([u8; 2], usize)> {
+        let mark = self.inbox.backlog(&self.mapping).filter(|mark| !mark.is_jump())?;
+        let ((offset, _), _) = self.inbox.awaited();
+        // The start is not checked yet, so it is kept inside the mark's line.
+        let word = self.mapping.word(offset + mark.start() % LINE).load(Relaxed);
+        let [first, second, ..] = word.to_ne_bytes();
+        Some(([first, second], mark.len()))
+    }
+
+    fn waiter(&self) -> Option<Waiter> {
+        Some(Self::waiter(self))
+    }
+
+    #[inline(always)]
+    fn awaited(&self, room: bool) -> Option<Awaited> {
+        Some(Self::awaited(self, room))
+    }
+
+    #[inline(always)]
+    fn next_place(&self, len: usize) -> u32 {
+        Self::next_place(self, len)
+    }
+
+    #[inline(always)]
+    fn expect_to_send(&self) {
+        Self::expect_to_send(self);
+    }
+
+    fn fork_sharing(&mut self) -> Option<&mut dyn ForkSharing> {
+        Some(self)
+    }
+
+    forward_deprecated_methods!();
 }

@@ -39,7 +39,7 @@ pub struct Waiter {
 impl Waiter {
     /// Whether polling is likely to find something now.
     #[inline(always)]
-    pub fn has_news(&self, awaited: &Awaited) -> bool {
+    pub fn has_events(&self, awaited: &Awaited) -> bool {
         let peer = self.mapping.control(self.side.other());
         let taken = &peer.taken.0;
 
@@ -53,12 +53,12 @@ impl Waiter {
 
     /// Leaves a number that the peer can read at any time, even after this process has died.
     #[inline]
-    pub fn set_tally(&self, tally: u64) {
+    pub fn set_bytes_consumed(&self, tally: u64) {
         self.mapping.control(self.side).notes.0.tally.store(tally, Relaxed);
     }
 
     /// The peer's latest tally, at first zero.
-    pub fn peer_tally(&self) -> u64 {
+    pub fn peer_bytes_consumed(&self) -> u64 {
         self.mapping.control(self.side.other()).notes.0.tally.load(Relaxed)
     }
 

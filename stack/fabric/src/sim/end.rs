@@ -1,6 +1,7 @@
 //! The queue pair that a world hands out.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 use super::World;
@@ -102,7 +103,7 @@ impl QueuePair for End {
         }
     }
 
-    fn send_brief(&mut self, message: &[u8]) -> bool {
+    fn send_control(&mut self, message: &[u8]) -> bool {
         let network = &mut *self.world.lock();
         if !self.has_stopped(network) {
             if self.is_busy(network) {
@@ -243,6 +244,22 @@ impl QueuePair for End {
     fn disconnect(&mut self) {
         self.world.lock().disconnect(self.index);
     }
+
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn drain_event_fd(&mut self) {}
+
+    fn cm_event_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn drain_cm_events(&mut self) {}
+
+    fn notify_peer(&mut self) {}
+
+    forward_deprecated_methods!();
 }
 
 impl Drop for End {

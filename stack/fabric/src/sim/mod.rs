@@ -12,7 +12,7 @@
 //! let world = sim::World::new(1, sim::Model::default());
 //! let queues = QueueConfig::new(4, 256);
 //! let (mut connector, mut acceptor) = world.pair(&queues, &queues);
-//! assert!(connector.send_brief(b"hello"));
+//! assert!(connector.send_control(b"hello"));
 //! connector.flush();
 //! while world.step() {}
 //! let arrival = acceptor.poll_receive(&mut [0; HEAD_LEN]).unwrap();

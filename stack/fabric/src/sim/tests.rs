@@ -59,7 +59,7 @@ fn a_send_can_overtake_the_serving_of_a_read() {
         let source = register(&mut *b, NonNull::from(&mut source[..]), Access::RemoteRead);
         let sink = register(&mut *a, NonNull::from(&mut sink[..]), Access::LocalWrite);
         a.post(Work::Read(&sink, 0..8, source.remote())).unwrap();
-        a.send_brief(b"done");
+        a.send_control(b"done");
         a.flush();
         while !has_message(&mut *b) {
             assert!(world.step());
@@ -75,7 +75,7 @@ fn a_send_can_overtake_the_serving_of_a_read() {
 fn disconnect_loses_sends_by_the_seed() {
     let arrives = |seed| {
         let (world, mut a, mut b) = connect(seed, Model::default());
-        a.send_brief(b"last");
+        a.send_control(b"last");
         a.flush();
         world.step();
         a.disconnect();

@@ -186,7 +186,7 @@ impl Completions {
         }
     }
 
-    pub fn doorbell(&self) -> Option<&Doorbell> {
+    pub fn event_fd(&self) -> Option<&Doorbell> {
         match self {
             Self::Own(queue) => Some(&queue.doorbell),
             Self::Shared(_) => None,

@@ -5,23 +5,19 @@
 use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::ForkGeneration;
 use crate::descriptors::place;
-
-static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// One bit for each descriptor, up to Linux's default ceiling. Only the pages in use are resident.
 static DESCRIPTORS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 
-/// Call this first in a forked child. It closes the inherited descriptors, which would hide the
-/// parent's death from its peers, and makes every inherited listener, handshake, queue pair and
-/// completion group inert, also when dropped. The child may make new ones. Async-signal-safe.
-pub fn forget_after_fork() {
-    GENERATION.fetch_add(1, Relaxed);
+/// Closes the inherited descriptors, whose owners the new [`ForkGeneration`] has made inert.
+pub(super) fn close_inherited() {
     super::pinned::forget_locked_memory();
     for (index, word) in DESCRIPTORS[..WORDS_IN_USE.load(Relaxed)].iter().enumerate() {
         let bits = word.swap(0, Relaxed);
@@ -29,21 +25,6 @@ pub fn forget_after_fork() {
             // SAFETY: a marked descriptor is open, and its owner is now inert and will not use it.
             drop(unsafe { OwnedFd::from_raw_fd((index * 64 + bit) as RawFd) });
         }
-    }
-}
-
-/// The process in which an object was made.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Origin(u32);
-
-impl Origin {
-    pub fn here() -> Self {
-        Self(GENERATION.load(Relaxed))
-    }
-
-    #[inline]
-    pub fn is_inherited(self) -> bool {
-        self.0 != GENERATION.load(Relaxed)
     }
 }
 
@@ -61,14 +42,14 @@ pub(super) fn close_in_children(fd: RawFd) {
 pub(super) struct Descriptor {
     fd: RawFd,
     owned: bool,
-    origin: Origin,
+    origin: ForkGeneration,
 }
 
 impl Descriptor {
     pub fn owned(fd: OwnedFd) -> Self {
         let fd = place(fd).into_raw_fd();
         close_in_children(fd);
-        Self { fd, owned: true, origin: Origin::here() }
+        Self { fd, owned: true, origin: ForkGeneration::current() }
     }
 
     /// Takes note of a descriptor that rdma-core owns, and makes it non-blocking.
@@ -80,7 +61,7 @@ impl Descriptor {
         *field = place(unsafe { OwnedFd::from_raw_fd(*field) }).into_raw_fd();
         let fd = *field;
         close_in_children(fd);
-        let lent = Self { fd, owned: false, origin: Origin::here() };
+        let lent = Self { fd, owned: false, origin: ForkGeneration::current() };
         rustix::fs::fcntl_setfl(lent.get(), rustix::fs::OFlags::NONBLOCK)?;
         Ok(lent)
     }

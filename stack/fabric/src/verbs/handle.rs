@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
-use super::fork::Origin;
 use super::sys::*;
+use crate::ForkGeneration;
 
 /// An object that rdma-core allocates.
 pub(super) trait Object {
@@ -38,7 +38,7 @@ objects! {
 pub(super) struct Handle<T: Object> {
     pub api: &'static RdmaCore,
     object: NonNull<T>,
-    origin: Origin,
+    origin: ForkGeneration,
 }
 
 // SAFETY: rdma-core's objects belong to no thread, and its calls lock what they share.
@@ -53,7 +53,7 @@ impl<T: Object> Handle<T> {
     /// `object` is null or newly made, and the handle is dropped before what it depends on.
     pub unsafe fn new(api: &'static RdmaCore, object: *mut T) -> io::Result<Self> {
         let object = NonNull::new(object).ok_or_else(io::Error::last_os_error)?;
-        Ok(Self { api, object, origin: Origin::here() })
+        Ok(Self { api, object, origin: ForkGeneration::current() })
     }
 
     #[inline]

@@ -304,9 +304,44 @@ impl Drop for Attempt {
                 if self.channel.check_owner().is_ok()
                     && link.properties().connector_sends_first =>
             {
-                let _ = thread::Builder::new().name("sdp-abandon".into()).spawn(|| drop(link));
+                drop_in_background(link);
             }
             _ => {}
         }
+    }
+}
+
+fn drop_in_background(value: impl Send + 'static) {
+    let thread = thread::Builder::new().name("sdp-abandon".into());
+    let _ = thread.spawn(|| drop(value));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Sender, channel};
+    use std::{mem, ptr};
+
+    fn blocks_sigterm() -> bool {
+        // SAFETY: the set is plain data, and the calls only fill it in and read it.
+        unsafe {
+            let mut mask = mem::zeroed();
+            libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &mut mask);
+            libc::sigismember(&mask, libc::SIGTERM) == 1
+        }
+    }
+
+    struct ReportsMask(Sender<bool>);
+
+    impl Drop for ReportsMask {
+        fn drop(&mut self) {
+            self.0.send(blocks_sigterm()).unwrap();
+        }
+    }
+
+    #[test]
+    fn the_thread_that_ends_an_abandoned_connect_takes_no_signals() {
+        let (sender, masks) = channel();
+        super::drop_in_background(ReportsMask(sender));
+        assert_eq!((masks.recv().unwrap(), blocks_sigterm()), (true, false));
     }
 }

@@ -9,15 +9,16 @@ use std::{fs, ptr};
 use libloading::os::unix::{Library, RTLD_NOW};
 
 use super::device::Device;
-use super::fork::{Origin, close_in_children};
+use super::fork::close_in_children;
 use super::sys::{RdmaCore, ibv_context};
+use crate::ForkGeneration;
 
 /// It depends on libibverbs, so one handle finds the default version of both libraries' symbols.
 const LIBRDMACM: &str = "librdmacm.so.1";
 
 /// What one process knows of rdma-core. A forked child starts a new one, with a new lock.
 struct Process {
-    origin: Origin,
+    origin: ForkGeneration,
     parent: Option<&'static Process>,
     api: OnceLock<RdmaCore>,
     /// The `dlopen` handle behind `api`, until a child takes it.
@@ -35,7 +36,7 @@ fn process() -> &'static Process {
             return current;
         }
         let fresh = Box::leak(Box::new(Process {
-            origin: Origin::here(),
+            origin: ForkGeneration::current(),
             parent,
             api: OnceLock::new(),
             handle: AtomicPtr::default(),

@@ -7,6 +7,7 @@ mod beacon;
 mod cm;
 mod completion;
 mod device;
+mod fabric;
 mod fork;
 mod group;
 mod handle;
@@ -22,8 +23,11 @@ mod sends;
 mod sys;
 mod watchdog;
 
-pub use fork::forget_after_fork;
+pub(crate) use fabric::VerbsFabric;
 pub use group::CompletionGroup;
 pub use handshake::{connect, listen, listen_only_v6};
 pub use inventory::{DeviceInfo, PortInfo, devices};
 pub use pinned::{locked_memory, locked_memory_limit};
+
+#[allow(deprecated)]
+pub use crate::deprecated::forget_after_fork;

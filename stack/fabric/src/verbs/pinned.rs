@@ -10,9 +10,9 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::device::{Device, Windows};
-use super::fork::Origin;
 use super::handle::Handle;
 use super::sys::*;
+use crate::ForkGeneration;
 
 static LOCKED: AtomicUsize = AtomicUsize::new(0);
 
@@ -120,7 +120,7 @@ pub(super) enum Purpose {
 struct Mapping {
     start: NonNull<u8>,
     len: usize,
-    origin: Origin,
+    origin: ForkGeneration,
 }
 
 impl Mapping {
@@ -145,7 +145,7 @@ impl Mapping {
             let _ = unsafe { mm::madvise(start, len, Advice::LinuxWipeOnFork) };
         }
         let start = NonNull::new(start.cast()).expect("mmap does not give null");
-        Ok(Self { start, len, origin: Origin::here() })
+        Ok(Self { start, len, origin: ForkGeneration::current() })
     }
 }
 

@@ -8,7 +8,7 @@ use crate::host::{Host, is_readable};
 use crate::rig::{A, B, Fabric, PATIENCE, Rig};
 
 fn is_ringing(end: &dyn QueuePair, limit: Duration) -> bool {
-    let fds: Vec<_> = end.doorbell().into_iter().chain(end.lifeline()).collect();
+    let fds: Vec<_> = end.event_fd().into_iter().chain(end.cm_event_fd()).collect();
     is_readable(&fds, limit)
 }
 
@@ -25,13 +25,13 @@ fn sleep_until<T>(
             return value;
         }
         assert!(is_ringing(end, PATIENCE), "the doorbell did not ring");
-        end.answer_doorbell();
-        end.answer_lifeline();
+        end.drain_event_fd();
+        end.drain_cm_events();
     }
 }
 
 fn arm_idle(rig: &mut Rig, at: usize) {
-    rig.ends[at].answer_doorbell();
+    rig.ends[at].drain_event_fd();
     rig.ends[at].arm(false);
     assert_eq!(rig.ends[at].poll_receive(&mut [0; HEAD_LEN]), Ok(None));
 }
@@ -43,14 +43,14 @@ pub fn a_message_rings_an_armed_end(host: &Host) {
         assert!(!is_ringing(&*rig.ends[B], Duration::from_millis(10)));
         let sender = &mut rig.ends[A];
         if is_brief {
-            assert!(sender.send_brief(b"ring"));
+            assert!(sender.send_control(b"ring"));
         } else {
             assert_eq!(sender.send_room(4), 4);
             sender.send(b"ring", &[]);
         }
         sender.flush();
         assert!(is_ringing(&*rig.ends[B], PATIENCE));
-        rig.ends[B].answer_doorbell();
+        rig.ends[B].drain_event_fd();
         assert!(!is_ringing(&*rig.ends[B], Duration::ZERO));
         assert_eq!(rig.discard(B), b"ring");
     }

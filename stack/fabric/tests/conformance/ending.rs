@@ -43,7 +43,7 @@ pub fn a_stopped_queue_pair_takes_no_work(fabric: &impl Fabric) {
     if rig.ends[A].send_room(100) == 100 {
         rig.ends[A].send(&[], &[0; 100]);
     }
-    rig.ends[A].send_brief(b"late");
+    rig.ends[A].send_control(b"late");
     rig.ends[A].flush();
     for end in [A, B] {
         assert_eq!(rig.fault(end), Fault::Disconnected);

@@ -98,8 +98,8 @@ impl Rig {
                     assert!(start.elapsed() < PATIENCE, "waited in vain for {what}");
                     std::thread::sleep(Duration::from_micros(100));
                     for end in &mut self.ends {
-                        end.answer_lifeline();
-                        end.answer_doorbell();
+                        end.drain_cm_events();
+                        end.drain_event_fd();
                     }
                 }
             }
@@ -114,8 +114,8 @@ impl Rig {
         self.ends[from].flush();
     }
 
-    pub fn send_brief(&mut self, from: usize, message: &[u8]) {
-        self.until("room", |rig| rig.ends[from].send_brief(message).then_some(()));
+    pub fn send_control(&mut self, from: usize, message: &[u8]) {
+        self.until("room", |rig| rig.ends[from].send_control(message).then_some(()));
         self.ends[from].flush();
     }
 
@@ -186,7 +186,7 @@ impl Rig {
 
     /// Passes a message, as a protocol would to name a key or to report on a transfer.
     pub fn tell(&mut self, from: usize) {
-        self.send_brief(from, b"news");
+        self.send_control(from, b"news");
         assert_eq!(self.discard(from ^ 1), b"news");
     }
 

@@ -31,7 +31,7 @@ pub fn both_directions_keep_their_order(fabric: &impl Fabric) {
             (0..rng.usize(1..=8)).map(|_| [30, 2048][rng.usize(..2)] - rng.usize(..29)).collect();
         for (from, &len) in lens.iter().flat_map(|len| [(A, len), (B, len)]) {
             match len {
-                ..=HEAD_LEN => rig.send_brief(from, &pattern(len + from, len)),
+                ..=HEAD_LEN => rig.send_control(from, &pattern(len + from, len)),
                 _ => rig.send(from, &pattern(len + from, len)),
             }
         }
@@ -85,7 +85,7 @@ pub fn brief_messages_pass_a_full_receiver(fabric: &impl Fabric) {
     }
     assert!(!lens.is_empty());
     for number in 0..300 {
-        rig.send_brief(A, &pattern(number, HEAD_LEN));
+        rig.send_control(A, &pattern(number, HEAD_LEN));
         assert_eq!(rig.discard(B), pattern(number, HEAD_LEN));
     }
     for (number, len) in lens.into_iter().enumerate() {
@@ -150,7 +150,7 @@ pub fn the_acceptor_is_busy_only_if_it_says_so(fabric: &impl Fabric) {
     assert_eq!(connector.connector_sends_first, acceptor.connector_sends_first);
     if acceptor.connector_sends_first {
         assert_eq!(rig.ends[B].send_room(100), 0);
-        assert!(!rig.ends[B].send_brief(b"early"));
+        assert!(!rig.ends[B].send_control(b"early"));
         rig.tell(A);
     }
     rig.send(B, &pattern(0, 100));

@@ -6,7 +6,9 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use sdp_fabric::{Established, Handshake, Listener, QueueConfig, Step, shm, verbs};
+use sdp_fabric::{
+    ConnectOptions, Established, Handshake, ListenOptions, Listener, QueueConfig, Step,
+};
 use sdp_proto::Offer;
 use sdp_proto::wire::{Hello, Mid};
 use sockets_direct::Transport;
@@ -50,28 +52,9 @@ impl Venue {
     }
 
     /// The script is the acceptor. It waits for each connector for as long as it takes.
-    pub fn listen(mut address: SocketAddr, transport: Transport) -> io::Result<Self> {
-        let mut listeners = Vec::new();
-        if transport != Transport::Shm {
-            match verbs::listen(address, 8) {
-                Ok(listener) => {
-                    address = listener.local_addr();
-                    listeners.push(listener);
-                }
-                Err(error)
-                    if transport == Transport::Verbs
-                        || error.kind() == io::ErrorKind::AddrInUse =>
-                {
-                    return Err(error);
-                }
-                // This host or this address has no RDMA.
-                Err(_) => {}
-            }
-        }
-        if transport != Transport::Verbs {
-            listeners.push(shm::listen(address, 8)?);
-        }
-        Ok(Self(Place::Listen(listeners)))
+    pub fn listen(address: SocketAddr, transport: Transport) -> io::Result<Self> {
+        let ports = sdp_fabric::listen(transport.kind(), address, &ListenOptions::new(8))?;
+        Ok(Self(Place::Listen(ports.into_iter().map(|(_, listener)| listener).collect())))
     }
 
     /// The address that it connects to, or listens on.
@@ -89,15 +72,10 @@ impl Venue {
         let (queues, bufs) = (queues_for(mid, &sample), layout::BUFS.get(&sample) as u16);
         let handshake = match &mut self.0 {
             &mut Place::Connect { address, transport } => {
-                let on_shm = transport == Transport::Shm
-                    || (transport == Transport::Auto && shm::is_local(address.ip())?);
                 let draft = draft.clone();
-                let hello = move |local| greeting(mid, &draft, local);
-                if on_shm {
-                    shm::connect(None, address, &queues, hello)
-                } else {
-                    verbs::connect(None, address, &queues, hello)
-                }?
+                let hello = Box::new(move |local| greeting(mid, &draft, local));
+                let fabric = sdp_fabric::fabric_for(transport.kind(), address.ip())?;
+                fabric.connect(address, &ConnectOptions::new(&queues), hello)?
             }
             Place::Listen(listeners) => next_connector(listeners)?,
         };

@@ -122,12 +122,12 @@ impl Peer {
                 return Ok(value);
             }
             let fds: Vec<_> =
-                self.link.doorbell().into_iter().chain(self.link.lifeline()).collect();
+                self.link.event_fd().into_iter().chain(self.link.cm_event_fd()).collect();
             if !wait(&fds, deadline) {
                 return Ok(None);
             }
-            self.link.answer_doorbell();
-            self.link.answer_lifeline();
+            self.link.drain_event_fd();
+            self.link.drain_cm_events();
         }
     }
 
@@ -239,7 +239,7 @@ impl Peer {
         let is_brief =
             Header::parse(message, message.len()).is_ok_and(|header| header.payload_len == 0);
         if is_brief {
-            if !self.link.send_brief(message) {
+            if !self.link.send_control(message) {
                 return false;
             }
         } else if self.link.send_room(message.len()) == message.len() {

@@ -66,10 +66,7 @@ impl Connection {
             }
             return;
         }
-        let has_rung = match inner.open().and_then(|engine| engine.link().shm()) {
-            Some(shm) => !shm.is_armed(),
-            None => true,
-        };
+        let has_rung = !inner.open().is_some_and(|engine| engine.link().is_still_armed());
         if inner.care.armed && has_rung {
             self.background.note_answer();
             self.drain_doorbell(inner, false);

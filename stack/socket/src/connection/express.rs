@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Connection, Inner, Stage};
-use crate::engine::{Engine, Express};
+use crate::engine::{Engine, Fast};
 use crate::spin::Spinner;
 
 fn this_thread() -> usize {
@@ -31,12 +31,14 @@ impl Connection {
     pub fn write_express(&self, bytes: &[u8]) -> bool {
         let Ok(mut guard) = self.lock() else { return false };
         let inner = &mut *guard;
-        let Some(needs_care) = inner.open().and_then(|engine| engine.write_express(bytes)) else {
+        let Some(Fast::Done { has_side_effects, .. }) =
+            inner.open().map(|engine| engine.write_fast(bytes))
+        else {
             return false;
         };
         (inner.reads_in_a_row, inner.latest_writer) = (0, this_thread());
         inner.calls = inner.calls.wrapping_add(1);
-        if needs_care || inner.care.has_unnoticed_counts() {
+        if has_side_effects || inner.care.has_unnoticed_counts() {
             self.finish_rare_call(inner);
         }
         true
@@ -55,28 +57,24 @@ impl Connection {
             return 0;
         };
         let may_wait = !options.nonblocking && spinner.would_spin(options.recv_poll);
-        let len = if may_wait && has_just_written(inner.reads_in_a_row, inner.latest_writer) {
+        let outcome = if may_wait && has_just_written(inner.reads_in_a_row, inner.latest_writer) {
             self.take_reply(
                 engine,
                 spinner,
                 #[inline(always)]
-                |engine, is_due| engine.read_express(into, is_due),
+                |engine, is_due| engine.read_fast(into, is_due),
             )
         } else {
-            engine.read_express(into, false).found()
+            engine.read_fast(into, false)
         };
-        let Some(len) = len else { return 0 };
-        if options.nonblocking
-            && let Some(shm) = engine.link().unwrapped_shm()
-        {
-            self.next_place.store(shm.next_place(len), Relaxed);
-            self.has_backlog.store(inner.share.is_none() && engine.has_backlog(), Relaxed);
+        let Fast::Done { len, has_side_effects } = outcome else { return 0 };
+        if options.nonblocking {
+            self.next_place.store(engine.link().next_place(len), Relaxed);
+            self.has_backlog.store(inner.share.is_none() && engine.readable_hint(), Relaxed);
         }
-        engine.stats_mut().reads += 1;
-        let has_news = engine.has_changed();
         inner.reads_in_a_row = inner.reads_in_a_row.saturating_add(1);
         inner.calls = inner.calls.wrapping_add(1);
-        if has_news || inner.care.has_unnoticed_counts() {
+        if has_side_effects || inner.care.has_unnoticed_counts() {
             self.finish_rare_call(inner);
         }
         len
@@ -92,7 +90,11 @@ impl Connection {
         let Inner { stage: Stage::Open(engine), spinners: [spinner, _], .. } = inner else {
             return false;
         };
-        is_due && self.take_reply(engine, spinner, |engine, _| engine.poll_express()).is_some()
+        is_due
+            && matches!(
+                self.take_reply(engine, spinner, |engine, _| engine.poll_fast()),
+                Fast::Done { .. }
+            )
     }
 
     /// Repeats `look` for a moment, and tells it whether the reply should just have come.
@@ -101,29 +103,29 @@ impl Connection {
         &self,
         engine: &mut Engine,
         spinner: &mut Spinner,
-        mut look: impl FnMut(&mut Engine, bool) -> Express,
-    ) -> Option<usize> {
+        mut look: impl FnMut(&mut Engine, bool) -> Fast,
+    ) -> Fast {
         let mut spin = spinner.expect_reply();
-        if spin.has_waited()
-            && let Some(shm) = engine.link().unwrapped_shm()
-        {
-            shm.expect_to_send();
+        if spin.has_waited() {
+            engine.link().expect_to_send();
         }
-        let len = loop {
+        let done = loop {
             let awaited = match look(engine, spin.has_waited()) {
-                Express::Found(len) => break len,
-                Express::Empty(awaited) => awaited,
-                Express::Declined => return None,
+                done @ Fast::Done { .. } => break done,
+                Fast::Empty => engine.link().awaited(false),
+                Fast::Declined => return Fast::Declined,
             };
-            let waiter = self.waiter.get()?;
-            if !spin.poll(|| waiter.has_news(&awaited)) {
-                return None;
+            let (Some(waiter), Some(awaited)) = (self.waiter.get(), awaited) else {
+                return Fast::Empty;
+            };
+            if !spin.poll(|| waiter.has_events(&awaited)) {
+                return Fast::Empty;
             }
         };
         if spin.succeed() {
             engine.stats_mut().poll_hits += 1;
         }
-        Some(len)
+        done
     }
 
     #[inline(always)]

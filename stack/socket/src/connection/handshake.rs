@@ -10,7 +10,7 @@ use std::{io, mem, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use sdp_fabric::capture::Recorder;
-use sdp_fabric::{Established, Handshake, Kind, QueueConfig, Step, shm, verbs};
+use sdp_fabric::{ConnectOptions, Established, Handshake, Kind, QueueConfig, Step};
 use sdp_proto::wire::Hello;
 use sdp_proto::{Offer, Role, Violation};
 
@@ -20,7 +20,7 @@ use crate::engine::{Engine, Failure, Tuning};
 use crate::fork::Home;
 use crate::group::Group;
 use crate::listener::Acceptor;
-use crate::{Builder, SdpStream, Transport, capture, lifecycle};
+use crate::{Builder, SdpStream, capture, lifecycle};
 
 /// How long a connector may take over its part.
 const ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,7 +47,7 @@ fn queue_config(tuning: &Tuning, group: Option<&Arc<Group>>, id: usize) -> Queue
 
 fn group_for(settings: &Builder, kind: Kind, id: usize) -> Option<Arc<Group>> {
     let group = settings.groups.get(id.checked_rem(settings.groups.len())?)?;
-    (kind == Kind::Verbs).then(|| {
+    kind.capabilities().completion_groups.then(|| {
         group.join();
         group.clone()
     })
@@ -112,11 +112,9 @@ impl Connection {
     }
 
     fn dial(to: SocketAddr, settings: &Builder, timeout: Duration) -> io::Result<SdpStream> {
-        let kind = match settings.transport.unwrap_or_default() {
-            Transport::Auto if shm::is_local(to.ip())? => Kind::Shm,
-            Transport::Shm => Kind::Shm,
-            Transport::Auto | Transport::Verbs => Kind::Verbs,
-        };
+        let fabric =
+            sdp_fabric::fabric_for(settings.transport.unwrap_or_default().kind(), to.ip())?;
+        let kind = fabric.kind();
         let background = lifecycle::background()?;
         let (id, tuning) = (background.new_id(), settings.resolved_tuning(kind));
         let group = group_for(settings, kind, id);
@@ -128,16 +126,9 @@ impl Connection {
                 offer.hello(*local.get_or_init(|| address)).to_bytes()[..Hello::SHORT_LEN].to_vec()
             }
         };
-        let handshake = match kind {
-            Kind::Shm => shm::connect_named(
-                settings.rendezvous.as_deref(),
-                settings.source,
-                to,
-                &config,
-                hello,
-            ),
-            _ => verbs::connect(settings.source, to, &config, hello),
-        }?;
+        let mut options = ConnectOptions::new(&config);
+        (options.source, options.rendezvous) = (settings.source, settings.rendezvous.as_deref());
+        let handshake = fabric.connect(to, &options, Box::new(hello))?;
         let deadline = Instant::now().checked_add(timeout);
         let recorder = settings.recorder.clone();
         let dial =
@@ -271,10 +262,10 @@ impl Connection {
         };
         let link = capture::tap(dial.recorder.as_ref(), established, role, dial.tuning.offer());
         let mut engine = Engine::new(link, role, offer.map_err(refusal)?, dial.tuning);
-        if let Some(shm) = engine.link().shm() {
-            self.waiter.get_or_init(|| shm.waiter());
+        if let Some(waiter) = engine.link().waiter() {
+            self.waiter.get_or_init(|| waiter);
         }
-        if let Some(lifeline) = engine.link().lifeline() {
+        if let Some(lifeline) = engine.link().cm_event_fd() {
             self.background.watch(self.id, lifeline, Watch::Lifeline)?;
         }
         tracing::debug!(%local, %peer, ?role, "connected");
@@ -296,7 +287,8 @@ impl Dial {
     /// On `shm` the handshake's socket becomes the doorbell. Until it is connected it would report
     /// a hang-up.
     pub(super) fn future_doorbell(&self) -> Option<RawFd> {
-        (self.kind == Kind::Shm && self.watched).then(|| self.handshake.fd().as_raw_fd())
+        (self.handshake.fd_becomes_event_fd() && self.watched)
+            .then(|| self.handshake.fd().as_raw_fd())
     }
 
     fn unwatch(&mut self, background: &Background) {

@@ -6,8 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
-use sdp_fabric::Kind;
-
 use super::share::Share;
 use super::{Connection, Guard, Inner, Stage};
 use crate::background::{Watch, lock, try_lock};
@@ -26,7 +24,7 @@ impl Connection {
             && let Stage::Open(engine) = &mut inner.stage
             && engine.prepare_to_share()
         {
-            engine.write_will(inner.options.linger == Some(Duration::ZERO));
+            engine.write_close_record(inner.options.linger == Some(Duration::ZERO));
             inner.share = fork::prepare_kin()
                 .and_then(|()| Share::new(self.id, engine))
                 .inspect_err(|error| tracing::warn!(%error, "a child cannot use this connection"))
@@ -48,7 +46,9 @@ impl Connection {
         }
         std::mem::forget(self.clone());
         match &inner.stage {
-            Stage::Connecting(dial) if dial.kind == Kind::Shm => inner.stage = Stage::Failed(None),
+            Stage::Connecting(dial) if dial.kind.capabilities().survives_fork => {
+                inner.stage = Stage::Failed(None)
+            }
             Stage::Open(_) if self.waiter.get().is_some() => {
                 // SAFETY: in this process the queue pair is never used again, nor dropped.
                 drop(inner.doorbell().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));

@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
-use sdp_fabric::shm::Waiter;
+use sdp_fabric::Waiter;
 
 pub use claim::EventClaim;
 pub(crate) use share::Guard;
@@ -216,7 +216,7 @@ impl Connection {
     /// Moves the doorbell between the background thread's two sets.
     fn watch_doorbell(&self, inner: &mut Inner, how: Option<Watch>) -> io::Result<()> {
         let Inner { stage: Stage::Open(engine), care, .. } = inner else { return Ok(()) };
-        if let Some(doorbell) = engine.link().doorbell()
+        if let Some(doorbell) = engine.link().event_fd()
             && care.doorbell != how
         {
             if let Some(how) = how {

@@ -106,8 +106,8 @@ impl Share {
             // SAFETY: the lock is held, and this snapshot was complete before `turns` named it.
             let snapshot = unsafe { (*page.snapshots[turn as usize % 2].get()).assume_init_ref() };
             let byte_at = |position| page.stash[position as usize % STASH_RING].load(Relaxed);
-            engine.resume(snapshot, snapshot.stash().map(byte_at));
-            (self.turn, self.stash_end) = (turn, snapshot.stash().end);
+            engine.resume(snapshot, snapshot.spilled().map(byte_at));
+            (self.turn, self.stash_end) = (turn, snapshot.spilled().end);
         }
         if holder_died {
             engine.recover();
@@ -117,9 +117,9 @@ impl Share {
     /// The caller holds the lock, or is the only one who has the page.
     fn save(&mut self, engine: &mut Engine) {
         let Some(snapshot) = engine.snapshot() else { return };
-        let (page, stash, turn) = (self.page(), snapshot.stash(), self.turn + 1);
+        let (page, stash, turn) = (self.page(), snapshot.spilled(), self.turn + 1);
         let first_new = self.stash_end.clamp(stash.start, stash.end);
-        let new_bytes = engine.stashed((first_new - stash.start) as usize);
+        let new_bytes = engine.spilled_bytes((first_new - stash.start) as usize);
         for (position, byte) in (first_new..).zip(new_bytes) {
             page.stash[position as usize % STASH_RING].store(byte, Relaxed);
         }
@@ -186,7 +186,7 @@ impl Inner {
     #[cold]
     fn end_turn(&mut self) {
         let Self { share: Some(share), stage: Stage::Open(engine), .. } = self else { return };
-        engine.write_will(self.options.linger == Some(Duration::ZERO));
+        engine.write_close_record(self.options.linger == Some(Duration::ZERO));
         share.save(engine);
         // SAFETY: `begin_turn` locked it on this thread.
         unsafe { libc::pthread_mutex_unlock(share.page().lock.get()) };

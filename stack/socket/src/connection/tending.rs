@@ -96,7 +96,7 @@ impl Connection {
             Urgency::High
         } else if self.must_stay_armed() && !care.is_listening() && !engine.is_over() {
             Urgency::Medium
-        } else if engine.holds_spare_memory() || publish::is_on() {
+        } else if engine.tick_needed_within().is_some() || publish::is_on() {
             Urgency::Low
         } else {
             Urgency::None
@@ -144,7 +144,7 @@ impl Connection {
             engine.progress();
         }
         if wants_write || engine.owes() || engine.protocol().sink.is_cancelling() {
-            engine.prod_peer();
+            engine.notify_peer();
         }
         inner.care.armed = true;
     }
@@ -202,7 +202,7 @@ impl Connection {
     pub(super) fn retire(&self, inner: &mut Inner) {
         inner.report_end();
         let _ = self.watch_doorbell(inner, None);
-        if let Some(lifeline) = inner.open().and_then(|engine| engine.link().lifeline()) {
+        if let Some(lifeline) = inner.open().and_then(|engine| engine.link().cm_event_fd()) {
             self.background.unwatch(lifeline, Watch::Lifeline);
         }
         self.background.remove(self.id);
@@ -296,8 +296,8 @@ impl Tended for Connection {
             self.drain_doorbell(&mut inner, cause == Cause::Lifeline);
         }
         let Some(engine) = inner.open() else { return };
-        if cause == Cause::Doorbell && self.waiter.get().is_some() {
-            engine.relieve_peer();
+        if cause == Cause::Doorbell && engine.capabilities().explicit_notification {
+            engine.spill_receive_buffers();
         } else {
             engine.progress();
         }

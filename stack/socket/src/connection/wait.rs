@@ -8,7 +8,7 @@ use std::{hint, io, mem, ptr};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use sdp_fabric::shm::Awaited;
+use sdp_fabric::Awaited;
 use smallvec::SmallVec;
 
 use super::{Connection, Guard, Inner};
@@ -118,7 +118,7 @@ impl Connection {
         let awaited: Option<Awaited> = inner.open().and_then(|engine| {
             let room =
                 engine.wants_room() || (wait == Wait::Write && engine.is_stalled_by_fabric());
-            engine.link().shm().map(|shm| shm.awaited(room))
+            engine.link().awaited(room)
         });
         let is_streaming = match wait {
             Wait::Read => inner.reads_in_a_row >= STREAMING_AFTER,
@@ -135,7 +135,7 @@ impl Connection {
                 }
                 (0..LOOKS).position(|_| {
                     hint::spin_loop();
-                    waiter.has_news(awaited) || self.version.load(Relaxed) != version
+                    waiter.has_events(awaited) || self.version.load(Relaxed) != version
                 })
             }
             // An adapter's queue can be polled only under the lock. The pause lets others take it.
@@ -165,7 +165,7 @@ impl Connection {
         let engine = inner.open()?;
         let next_tick = engine.tick_transfers(self.background.started.elapsed());
         if !wait.is_read() || engine.owes() || engine.protocol().sink.is_cancelling() {
-            engine.prod_peer();
+            engine.notify_peer();
         }
         next_tick
     }

@@ -10,12 +10,12 @@ use std::task::Waker;
 use super::{Connection, Inner};
 use crate::Readiness;
 use crate::background::Watch;
-use crate::engine::{Engine, Express};
+use crate::engine::{Engine, Fast};
 use crate::readiness::ARRIVAL;
 
 impl Inner {
     pub(super) fn doorbell(&mut self) -> Option<RawFd> {
-        Some(self.open()?.link().doorbell()?.as_raw_fd())
+        Some(self.open()?.link().event_fd()?.as_raw_fd())
     }
 
     fn arrivals(&mut self) -> u64 {
@@ -36,9 +36,9 @@ impl Connection {
     pub fn poll_ready(&self, interest: Readiness) -> Readiness {
         let Ok(mut inner) = self.lock() else { return Readiness::all() };
         if interest == Readiness::READ && inner.is_unwatched() {
-            match inner.open().map(Engine::poll_express) {
-                Some(Express::Found(_)) => return interest,
-                Some(Express::Empty(_)) => return Readiness::empty(),
+            match inner.open().map(Engine::poll_fast) {
+                Some(Fast::Done { .. }) => return interest,
+                Some(Fast::Empty) => return Readiness::empty(),
                 _ => {}
             }
         }
@@ -128,7 +128,7 @@ impl Connection {
         let is_reading = inner.wakers.wanted().contains(Readiness::READ);
         if let Some(engine) = inner.open() {
             // If nobody wants to read, the ring may be from a peer that is stalled.
-            if is_reading { engine.progress() } else { engine.relieve_peer() }
+            if is_reading { engine.progress() } else { engine.spill_receive_buffers() }
         }
         self.wake_everyone_if_changed(inner);
     }
@@ -136,9 +136,9 @@ impl Connection {
     pub(super) fn drain_doorbell(&self, inner: &mut Inner, with_lifeline: bool) {
         let Some(engine) = inner.open() else { return };
         if with_lifeline {
-            engine.link().answer_lifeline();
+            engine.link().drain_cm_events();
         }
-        engine.link().answer_doorbell();
+        engine.link().drain_event_fd();
         inner.care.armed = false;
         // They went to sleep on a ring that is now gone.
         if !inner.alarms.is_empty() {

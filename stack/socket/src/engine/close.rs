@@ -174,11 +174,11 @@ impl Engine {
             self.abort();
         }
         self.shutdown_write();
-        self.prod_peer();
-        let in_the_mapping =
-            self.state.on_shm && self.state.protocol.source.disconn_sent().is_some();
+        self.notify_peer();
+        let is_with_peer = self.state.capabilities.durable_sends
+            && self.state.protocol.source.disconn_sent().is_some();
         self.is_over()
-            || (!self.state.closing.is_leaving() && (in_the_mapping || self.is_disconn_acked()))
+            || (!self.state.closing.is_leaving() && (is_with_peer || self.is_disconn_acked()))
     }
 
     /// Resets the connection, and forgets all memory that callers have lent.
@@ -193,12 +193,12 @@ impl Engine {
     }
 
     pub(super) fn leave_when_done(&mut self) {
-        let State { protocol, closing, on_shm, .. } = &self.state;
+        let State { protocol, closing, capabilities, .. } = &self.state;
         if closing.leaving {
             self.leave();
         } else if closing.abandoned && self.state.failure.is_none() && !self.owes() {
-            // Shared memory keeps what was sent, so there is no need to wait for the peer.
-            let sent = *on_shm && protocol.source.disconn_sent().is_some();
+            // Durable Sends survive the disconnect, so there is no need to wait for the peer.
+            let sent = capabilities.durable_sends && protocol.source.disconn_sent().is_some();
             if sent || (protocol.sink.is_ended() && self.is_disconn_acked()) {
                 self.leave();
             }
@@ -215,7 +215,9 @@ impl Engine {
         let has_arrived =
             self.state.closing.fence.is_some_and(|fence| self.link.completed() >= fence);
         // After an abort nothing else looks at the queue pair, which may have stopped.
-        if has_arrived || (self.state.failure.is_some() && self.has_stopped()) || self.state.on_shm
+        if has_arrived
+            || (self.state.failure.is_some() && self.has_stopped())
+            || self.state.capabilities.durable_sends
         {
             self.fail(Fault::Disconnected.into());
         }

@@ -61,7 +61,7 @@ impl Engine {
         if payload.is_empty() {
             self.link.discard_newest();
         } else {
-            self.stash_up_to(usize::MAX);
+            self.spill_up_to(usize::MAX);
             if self.link.open_oldest()? != len {
                 return Err(
                     sdp_fabric::Fault::Corrupt("a message changed after it had arrived").into()

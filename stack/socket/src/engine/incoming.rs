@@ -1,7 +1,7 @@
 //! Receiving into memory that the engine holds for a while: the sink's side of ZCopy.
 //!
 //! Held buffers are reads in waiting. They take stream bytes in the order of the queue, and come
-//! before anything in the stash or the receive buffers.
+//! before anything in the spill buffer or the receive buffers.
 
 use std::io;
 use std::ptr::NonNull;
@@ -204,7 +204,7 @@ impl Engine {
     pub(super) fn should_pool(&self, how: Reading) -> bool {
         match self.state.tuning.path {
             Path::WriteZCopy => true,
-            Path::ReadZCopy => !how.may_lend && !self.state.on_shm,
+            Path::ReadZCopy => !how.may_lend && !self.state.capabilities.synchronous_rdma,
             _ => false,
         }
     }
@@ -269,20 +269,21 @@ impl Engine {
     pub(super) fn read_offer(&mut self, into: &mut [u8], how: Reading, is_whole: bool) -> usize {
         let offered = self.state.protocol.sink.source_offer().map_or(0, |offer| offer.len as usize);
         let too_small = into.len() < SMALL_READ && offered > FEW_READS * into.len();
-        if too_small || !(how.may_lend || self.state.on_shm) {
+        if too_small || !(how.may_lend || self.state.capabilities.synchronous_rdma) {
             if is_whole {
                 self.refuse_offer(|fallbacks| &mut fallbacks.unsuitable_read);
             }
             return 0;
         }
-        if !self.state.on_shm {
+        if !self.state.capabilities.synchronous_rdma {
             return 0;
         }
         self.incoming.push_back(Incoming::new(NonNull::from(into), Owner::Reader));
         self.fill_incoming();
-        self.settle_incoming(Ticket::default());
+        let completed = self.link.completed();
+        self.settle_incoming(completed);
         let fetched = self.pop_lent_sink();
-        assert!(!is_would_block(&fetched), "RDMA on shm is complete once it is posted");
+        assert!(!is_would_block(&fetched), "synchronous RDMA is complete once it is posted");
         if self.wants_sink() && matches!(fetched, Ok(0)) {
             // The queue pair has stopped. What is still to arrive says why.
             self.take_arrivals();

@@ -23,9 +23,10 @@
 
 mod arrivals;
 mod close;
+mod deprecated;
 mod experimental;
-mod express;
 mod failure;
+mod fast_path;
 mod incoming;
 mod outgoing;
 mod read;
@@ -40,13 +41,14 @@ mod write;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use sdp_fabric::{Kind, Link, QueuePair};
+use sdp_fabric::{Capabilities, Link, QueuePair};
 use sdp_proto::wire::{Flags, MSeq, Mid};
 use sdp_proto::{Connection, Offer, Role};
 
 pub(crate) use close::Outcome;
-pub(crate) use express::Express;
 pub(crate) use failure::{Failure, is_would_block, misuse, would_block};
+#[doc(hidden)]
+pub use fast_path::Fast;
 pub(crate) use read::Reading;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use tuning::PlainTuning;
@@ -60,7 +62,7 @@ pub(crate) const PROMISED_BUFFERING: usize = 256 << 10;
 
 /// One end of a connection. Calls that would have to wait give `WouldBlock`.
 ///
-/// Its owner calls [`progress`](Self::progress) when the fabric has news, and
+/// Its owner calls [`progress`](Self::progress) when the fabric has events, and
 /// [`tick`](Self::tick) as time passes.
 pub struct Engine {
     link: Link,
@@ -68,7 +70,7 @@ pub struct Engine {
     /// Accepted bytes that wait for credits or room, where they merge into full messages.
     staged: VecDeque<u8>,
     /// Unread bytes that were moved out of their receive buffers. They precede those still there.
-    stash: VecDeque<u8>,
+    spilled: VecDeque<u8>,
     outgoing: VecDeque<outgoing::Outgoing>,
     incoming: VecDeque<incoming::Incoming>,
     experiments: VecDeque<(Mid, Vec<u8>)>,
@@ -81,8 +83,7 @@ pub struct Engine {
 pub(crate) struct State {
     protocol: Connection,
     tuning: PlainTuning,
-    /// Sends are delivered even if this process ends, and RDMA is done when it is posted.
-    on_shm: bool,
+    capabilities: Capabilities,
     /// Receive buffers, posted or not.
     capacity: u32,
     failure: Option<Failure>,
@@ -114,7 +115,7 @@ impl Engine {
         let state = State {
             protocol: Connection::new(role, tuning.offer(), peer),
             tuning: tuning.plain,
-            on_shm: properties.kind == Kind::Shm,
+            capabilities: properties.capabilities,
             capacity: tuning.plain.buffer_count,
             failure: None,
             failure_reported: false,
@@ -137,7 +138,7 @@ impl Engine {
             link: link.into(),
             state,
             staged: VecDeque::new(),
-            stash: VecDeque::new(),
+            spilled: VecDeque::new(),
             outgoing: VecDeque::new(),
             incoming: VecDeque::new(),
             experiments: VecDeque::new(),
@@ -223,6 +224,11 @@ impl Engine {
         (state.failure.is_none() && (unsent || transferring))
             || self.saves_credit()
             || state.closing.is_leaving()
+    }
+
+    #[inline(always)]
+    pub(crate) fn capabilities(&self) -> Capabilities {
+        self.state.capabilities
     }
 
     #[inline(always)]

@@ -387,7 +387,7 @@ impl Engine {
         let head = header.emit(&mut head);
         self.post_from(index, len, |link, region, range| link.post(Work::Send(head, region, range)))
             .unwrap_or_else(|| {
-                self.record_sent(&header);
+                self.state.record_sent(&header);
                 self.state.stats.sent.bzcopy += len as u64;
                 self.count_towards_resize(len);
                 Outcome::Moved

@@ -77,7 +77,7 @@ impl Engine {
         let mut filled = 0;
         let mut budget = self.arrival_budget();
         while filled < into.len() {
-            if self.state.unread.len > 0 || !self.stash.is_empty() {
+            if self.state.unread.len > 0 || !self.spilled.is_empty() {
                 if filled > 0 && self.state.urgent.is_marked() && self.at_mark() {
                     break;
                 }
@@ -95,7 +95,7 @@ impl Engine {
                 }
             } else if self.state.failure.is_none()
                 && !self.state.closing.abandoned
-                && let (len @ 1.., is_drained) = self.take_plain(&mut into[filled..], how.just_woke)
+                && let (len @ 1.., is_drained) = self.take_fast(&mut into[filled..], how.just_woke)
             {
                 filled += len;
                 self.state.changed = true;
@@ -126,7 +126,7 @@ impl Engine {
         }
     }
 
-    /// Takes from the stash or from one message, and stops at the urgent mark. It takes nothing only
+    /// Takes from the spill buffer or from one message, and stops at the urgent mark. It takes nothing only
     /// if it skipped the urgent byte or the connection broke.
     #[inline(always)]
     pub(super) fn take_unread(&mut self, into: &mut [u8]) -> usize {
@@ -138,18 +138,14 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn take_bytes(&mut self, into: &mut [u8]) -> usize {
-        if self.stash.is_empty() {
-            self.take_from_message(into)
-        } else {
-            self.take_from_stash(into)
-        }
+        if self.spilled.is_empty() { self.take_from_message(into) } else { self.take_spilled(into) }
     }
 
     #[inline(never)]
-    fn take_from_stash(&mut self, into: &mut [u8]) -> usize {
-        let len = io::Read::read(&mut self.stash, into).unwrap_or(0);
-        if self.stash.is_empty() {
-            self.stash.shrink_to_fit();
+    fn take_spilled(&mut self, into: &mut [u8]) -> usize {
+        let len = io::Read::read(&mut self.spilled, into).unwrap_or(0);
+        if self.spilled.is_empty() {
+            self.spilled.shrink_to_fit();
         }
         len
     }
@@ -171,7 +167,7 @@ impl Engine {
         len
     }
 
-    /// Finds the payload in the oldest message. On `shm` the peer may have changed it meanwhile.
+    /// Finds the payload in the oldest message. In shared memory the peer may have changed it meanwhile.
     #[inline]
     fn open_oldest(&mut self) -> bool {
         let Unread { len: unread, messages, .. } = self.state.unread;
@@ -194,7 +190,7 @@ impl Engine {
     }
 
     pub(super) fn forget_unread(&mut self) {
-        self.stash.clear();
+        self.spilled.clear();
         self.forget_messages();
     }
 
@@ -212,22 +208,22 @@ impl Engine {
         self.fail(Failure::Fabric(fault));
     }
 
-    /// Moves unread bytes out of their receive buffers until the stash has `len`.
-    pub(super) fn stash_up_to(&mut self, len: usize) {
+    /// Moves unread bytes out of their receive buffers until the spill buffer has `len`.
+    pub(super) fn spill_up_to(&mut self, len: usize) {
         let mut piece = [0; 4096];
-        while self.stash.len() < len && self.state.unread.len > 0 {
-            let limit = piece.len().min(len - self.stash.len());
+        while self.spilled.len() < len && self.state.unread.len > 0 {
+            let limit = piece.len().min(len - self.spilled.len());
             let taken = self.take_from_message(&mut piece[..limit]);
-            self.stash.extend(&piece[..taken]);
+            self.spilled.extend(&piece[..taken]);
         }
     }
 
     /// Frees receive buffers for a peer that may be stalled although little is unread.
-    pub fn relieve_peer(&mut self) {
+    pub fn spill_receive_buffers(&mut self) {
         self.take_arrivals();
         let is_crowded = self.state.unread.messages >= (self.state.capacity / 4).min(CROWD);
         if is_crowded && self.unread_len() < 2 * PROMISED_BUFFERING {
-            self.stash_up_to(PROMISED_BUFFERING);
+            self.spill_up_to(PROMISED_BUFFERING);
         }
         self.transmit();
     }
@@ -241,12 +237,12 @@ impl Engine {
         }
         self.take_arrivals();
         let wanted = self.range_before_mark(into.len().min(PROMISED_BUFFERING));
-        self.stash_up_to(wanted.end);
-        if self.stash.len() < wanted.end {
+        self.spill_up_to(wanted.end);
+        if self.spilled.len() < wanted.end {
             self.refuse_offer(|fallbacks| &mut fallbacks.unsuitable_read);
         }
         self.transmit();
-        let shown = self.stash.iter().take(wanted.end).skip(wanted.start);
+        let shown = self.spilled.iter().take(wanted.end).skip(wanted.start);
         let len = into.iter_mut().zip(shown).map(|(place, byte)| *place = *byte).count();
         if len > 0 || into.is_empty() { Ok(len) } else { self.nothing_to_read() }
     }
@@ -257,10 +253,10 @@ impl Engine {
         self.state.changed = true;
     }
 
-    /// Bytes in the stash and the receive buffers.
+    /// Bytes in the spill buffer and the receive buffers.
     #[inline(always)]
     pub(super) fn buffered_len(&self) -> usize {
-        self.stash.len() + self.state.unread.len
+        self.spilled.len() + self.state.unread.len
     }
 
     pub(super) fn unread_len(&self) -> usize {

@@ -2,25 +2,24 @@
 
 use std::ops::Range;
 
-use sdp_fabric::Fault;
-use sdp_fabric::shm::Positions;
+use sdp_fabric::{Fault, Positions};
 
 use super::{Engine, Failure, State};
 use crate::Path;
 
-/// Everything but the stashed bytes. It has no pointers that a fork would invalidate.
+/// Everything but the spilled bytes. It has no pointers that a fork would invalidate.
 #[derive(Clone, Copy)]
 pub(crate) struct Snapshot {
     state: State,
     positions: Positions,
-    stash_len: usize,
+    spilled_len: usize,
 }
 
 impl Snapshot {
-    /// Where the stash lies among all the bytes that were ever received by copy.
-    pub fn stash(&self) -> Range<u64> {
+    /// Where the spill buffer lies among all the bytes that were ever received by copy.
+    pub fn spilled(&self) -> Range<u64> {
         let end = self.state.stats.received.bcopy - self.state.unread.in_buffers() as u64;
-        end - self.stash_len as u64..end
+        end - self.spilled_len as u64..end
     }
 }
 
@@ -38,38 +37,39 @@ impl Engine {
         is_plain
     }
 
-    /// `None` on any fabric but `shm`.
+    /// `None` on a fabric that does not survive `fork`.
     pub(crate) fn snapshot(&mut self) -> Option<Snapshot> {
-        let positions = self.link.shm()?.positions();
-        Some(Snapshot { state: self.state, positions, stash_len: self.stash.len() })
+        let positions = self.link.fork_sharing()?.save_positions();
+        Some(Snapshot { state: self.state, positions, spilled_len: self.spilled.len() })
     }
 
-    /// The stash, without its first `skip` bytes.
-    pub(crate) fn stashed(&self, skip: usize) -> impl Iterator<Item = u8> {
-        self.stash.range(skip..).copied()
+    /// The spill buffer, without its first `skip` bytes.
+    pub(crate) fn spilled_bytes(&self, skip: usize) -> impl Iterator<Item = u8> {
+        self.spilled.range(skip..).copied()
     }
 
     /// Continues from where another process has left off.
-    pub(crate) fn resume(&mut self, snapshot: &Snapshot, stash: impl Iterator<Item = u8>) {
+    pub(crate) fn resume(&mut self, snapshot: &Snapshot, spilled: impl Iterator<Item = u8>) {
         self.state = State { changed: true, ..snapshot.state };
-        self.stash = stash.collect();
-        if let Some(shm) = self.link.shm() {
-            shm.resume(snapshot.positions);
+        self.spilled = spilled.collect();
+        if let Some(sharing) = self.link.fork_sharing() {
+            sharing.restore_positions(snapshot.positions);
         }
     }
 
     /// A process has died in the middle of a call. If the peer saw part of it, there is no way on.
     pub(crate) fn recover(&mut self) {
-        if self.link.shm().is_some_and(|shm| shm.has_unrecorded_progress()) {
+        if self.link.fork_sharing().is_some_and(|sharing| sharing.has_unsaved_progress()) {
             self.fail(Failure::HolderDied);
         }
     }
 
-    /// Tells the peer what it should make of it if every process that has this end went away now.
-    pub(crate) fn write_will(&mut self, resets: bool) {
+    /// Leaves the count of bytes read for the peer, which needs it to tell a clean end from a reset
+    /// if every process that has this end goes away now.
+    pub(crate) fn write_close_record(&mut self, resets: bool) {
         let read = self.state.stats.received.total() - self.unread_len() as u64;
-        if let Some(shm) = self.link.shm() {
-            shm.set_will((!resets).then_some(read));
+        if let Some(sharing) = self.link.fork_sharing() {
+            sharing.set_close_record((!resets).then_some(read));
         }
     }
 
@@ -77,8 +77,8 @@ impl Engine {
     #[cold]
     pub(super) fn note_fault(&mut self, fault: Fault) -> Failure {
         let sent = self.state.stats.sent.total();
-        let will = self.link.shm().and_then(|shm| shm.peer_will());
-        if fault == Fault::Disconnected && will == Some(sent) {
+        let peer_read = self.link.fork_sharing().and_then(|sharing| sharing.peer_close_record());
+        if fault == Fault::Disconnected && peer_read == Some(sent) {
             self.state.protocol.sink.end();
             self.state.latest_payload = None;
         }

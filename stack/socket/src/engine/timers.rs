@@ -6,12 +6,15 @@ use sdp_fabric::Work;
 
 use super::{Engine, Failure};
 
+/// A protocol timer counts from the first tick that sees its cause, so that tick must come soon.
+const FIRST_TICK: Duration = Duration::from_millis(2);
+
 /// How long a cancel may take when a timeout or a signal is waiting for it.
 const HURRIED_CANCEL: Duration = Duration::from_secs(2);
 
 /// Nobody may count on this much being buffered, so it waits out a reader that is briefly held up.
 const BULK: usize = 1 << 20;
-const BULK_PATIENCE: Duration = Duration::from_millis(250);
+const BULK_READER_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// How long a credit update waits for a stalled writer to come back.
 const SAVE_CREDIT_FOR: Duration = Duration::from_millis(5);
@@ -24,9 +27,9 @@ const TRIM_AFTER: Duration = Duration::from_millis(250);
 
 /// Measures how long a counter has stood still, from the ticks that see it.
 #[derive(Clone, Copy, Default)]
-struct Stillness(Option<(u64, Duration)>);
+struct StallTimer(Option<(u64, Duration)>);
 
-impl Stillness {
+impl StallTimer {
     /// The time left until the counter has stood still for `limit`. At zero it starts again.
     fn left(&mut self, counter: u64, now: Duration, limit: Duration) -> Duration {
         let since = self.0.filter(|&(seen, _)| seen == counter).map_or(now, |(_, since)| since);
@@ -38,12 +41,12 @@ impl Stillness {
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Timers {
-    reader: Stillness,
-    cancel: Stillness,
-    saved_credit: Stillness,
-    linger: Stillness,
-    keepalive: Stillness,
-    trim: Stillness,
+    reader: StallTimer,
+    cancel: StallTimer,
+    saved_credit: StallTimer,
+    linger: StallTimer,
+    keepalive: StallTimer,
+    trim: StallTimer,
     /// A stall may have made a queue grow.
     pub untrimmed: bool,
 }
@@ -64,7 +67,34 @@ impl Engine {
     /// The timers that a blocked call depends on.
     #[inline]
     pub(crate) fn tick_transfers(&mut self, now: Duration) -> Option<Duration> {
-        self.tick_outgoing(now).into_iter().chain(self.tick_saved_credit(now)).min()
+        let waits = [self.tick_outgoing(now), self.tick_saved_credit(now), self.tick_fabric(now)];
+        waits.into_iter().flatten().min()
+    }
+
+    /// How soon [`tick`](Self::tick) is needed for a timer that the latest call may have started.
+    /// Staged bytes and owed control messages need none: they wait for events only.
+    #[inline(always)]
+    pub(crate) fn tick_needed_within(&mut self) -> Option<Duration> {
+        let transferring = !self.outgoing.is_empty()
+            && self.state.failure.is_none()
+            && self.has_unfinished_outgoing();
+        let own = if transferring || self.saves_credit() || self.state.closing.is_leaving() {
+            Some(FIRST_TICK)
+        } else {
+            self.holds_spare_memory().then_some(TRIM_AFTER)
+        };
+        match (own, self.link.next_timeout()) {
+            (Some(own), Some(fabric)) => Some(own.min(fabric)),
+            (own, fabric) => own.or(fabric),
+        }
+    }
+
+    #[inline]
+    fn tick_fabric(&mut self, now: Duration) -> Option<Duration> {
+        self.link.next_timeout()?;
+        self.link.on_timeout(now);
+        self.progress();
+        self.link.next_timeout()
     }
 
     fn tick_saved_credit(&mut self, now: Duration) -> Option<Duration> {
@@ -88,13 +118,13 @@ impl Engine {
         }
         let moved = self.state.stats.sent.total();
         if !self.is_waiting_for_reader() {
-            self.state.timers.reader = Stillness::default();
+            self.state.timers.reader = StallTimer::default();
         } else {
-            let mut patience = self.state.tuning.patience;
+            let mut reader_timeout = self.state.tuning.reader_timeout;
             if self.lent_len() >= BULK {
-                patience = patience.max(BULK_PATIENCE);
+                reader_timeout = reader_timeout.max(BULK_READER_TIMEOUT);
             }
-            let left = self.state.timers.reader.left(moved, now, patience);
+            let left = self.state.timers.reader.left(moved, now, reader_timeout);
             if !left.is_zero() && !self.state.protocol.source.is_cancelling() {
                 return Some(left);
             }
@@ -105,7 +135,7 @@ impl Engine {
         }
         let state = &mut self.state;
         if !state.protocol.source.is_cancelling() {
-            state.timers.cancel = Stillness::default();
+            state.timers.cancel = StallTimer::default();
             return None;
         }
         let hurry = state.zero_copy.withdrawing;
@@ -121,7 +151,7 @@ impl Engine {
     /// Withdraws every SrcAvail. No tick need have seen the last cancel end, so its timer is reset.
     pub(super) fn cancel_adverts(&mut self) {
         if !self.state.protocol.source.is_cancelling() {
-            self.state.timers.cancel = Stillness::default();
+            self.state.timers.cancel = StallTimer::default();
         }
         self.state.protocol.source.cancel();
     }
@@ -158,7 +188,7 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn holds_spare_memory(&mut self) -> bool {
         self.state.failure.is_none()
-            && (self.state.timers.untrimmed || self.link.shm().is_some_and(|shm| shm.is_grown()))
+            && (self.state.timers.untrimmed || self.link.holds_spare_memory())
     }
 
     fn tick_trim(&mut self, now: Duration) -> Option<Duration> {

@@ -3,7 +3,20 @@
 use sdp_proto::wire::{Body, Flags, Header, MAX_HEADER_LEN};
 use sdp_proto::{Receiver, StandardRule};
 
-use super::Engine;
+use super::{Engine, State};
+
+impl State {
+    /// Records a message that the fabric has taken.
+    #[inline(always)]
+    pub(super) fn record_sent(&mut self, header: &Header) {
+        self.protocol.handle_sent(header);
+        self.stats.messages_sent.count(header.body.mid());
+        self.owes_update = false;
+        if header.payload_len > 0 {
+            self.latest_payload = Some(header.mseq);
+        }
+    }
+}
 
 impl Engine {
     #[inline(always)]
@@ -21,32 +34,21 @@ impl Engine {
         }
     }
 
-    /// Records a message that the fabric has taken.
-    #[inline(always)]
-    pub(super) fn record_sent(&mut self, header: &Header) {
-        self.state.protocol.handle_sent(header);
-        self.state.stats.messages_sent.count(header.body.mid());
-        self.state.owes_update = false;
-        if header.payload_len > 0 {
-            self.state.latest_payload = Some(header.mseq);
-        }
-    }
-
     /// Sends a message for which there is room and credit.
     #[inline(always)]
     pub(super) fn send_with_payload(&mut self, body: Body, payload: &[u8], flags: Flags) {
         let header = self.prepare(body, payload.len(), flags);
         self.link.send(header.emit(&mut [0; MAX_HEADER_LEN]), payload);
-        self.record_sent(&header);
+        self.state.record_sent(&header);
     }
 
     /// Sends a message for which there is credit. False if the fabric is busy.
     pub(super) fn send_control(&mut self, body: Body) -> bool {
         let header = self.prepare(body, 0, Flags::empty());
-        let sent = self.link.send_brief(header.emit(&mut [0; MAX_HEADER_LEN]));
+        let sent = self.link.send_control(header.emit(&mut [0; MAX_HEADER_LEN]));
         self.state.control_refused |= !sent;
         if sent {
-            self.record_sent(&header);
+            self.state.record_sent(&header);
             self.state.stats.credit_updates += u64::from(body == Body::Data);
             self.state.changed = true;
         }
@@ -155,9 +157,10 @@ impl Engine {
                 && !(self.staged.is_empty() && self.outgoing.is_empty()))
     }
 
-    /// Call before waiting for the peer to take something. On `shm` nothing tells an idle peer that
-    /// it is needed, so it is woken if it could help without its application.
-    pub(crate) fn prod_peer(&mut self) {
+    /// Call before waiting for the peer to take something. Where an idle peer is not armed, this
+    /// notifies it, if it could help without its application.
+    #[doc(hidden)]
+    pub fn notify_peer(&mut self) {
         let state = &mut self.state;
         let (protocol, sending) = (&state.protocol, &mut state.sending);
         let closing =
@@ -169,9 +172,9 @@ impl Engine {
             || protocol.sink.is_cancelling()
             || (closing && state.closing.wants_ack);
         let latest = Some(protocol.credits().sent());
-        if state.on_shm && could_help && sending.prodded_at != latest {
-            (sending.prodded_at, sending.sent_tiny) = (latest, false);
-            self.link.nudge();
+        if state.capabilities.explicit_notification && could_help && sending.notified_at != latest {
+            (sending.notified_at, sending.sent_tiny) = (latest, false);
+            self.link.notify_peer();
         }
     }
 }

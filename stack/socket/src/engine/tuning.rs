@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sdp_fabric::{Kind, QueueConfig};
+use sdp_fabric::{Capabilities, QueueConfig};
 use sdp_proto::Offer;
 use sdp_proto::wire::BSDH_LEN;
 
@@ -36,43 +36,49 @@ pub(crate) struct PlainTuning {
     pub zcopy_threshold: usize,
     pub stack_zcopy_threshold: usize,
     /// How long a transfer waits for a peer that is not reading, before it is copied instead.
-    pub patience: Duration,
+    pub reader_timeout: Duration,
     pub cancel_timeout: Duration,
     pub keepalive: Option<Duration>,
     pub experimental: bool,
 }
 
 impl Tuning {
-    pub(crate) fn defaults(kind: Kind) -> Self {
+    pub(crate) fn defaults(capabilities: Capabilities, path: Path) -> Self {
         // The kernel driver's thresholds. An ordinary user may lock 8 MiB, so buffers start small.
-        let adapter = PlainTuning {
+        let mut plain = PlainTuning {
             buffer_count: 16,
             buffer_size: 4096,
             max_buffer_count: 64,
             max_buffer_size: FULL_BUFFER,
-            path: Path::Auto,
+            path,
             profile: Profile::Full,
             bzcopy_threshold: 32 << 10,
             zcopy_threshold: 64 << 10,
             stack_zcopy_threshold: 64 << 10,
-            patience: Duration::from_millis(50),
+            reader_timeout: Duration::from_millis(50),
             cancel_timeout: Duration::from_secs(60),
             keepalive: None,
             experimental: false,
         };
-        // A buffer is only a credit here. These cover the ring in messages of 256 bytes. With more,
-        // relieving a peer that has sent that many tiny ones would stall it for over 10 ms.
-        let shm = PlainTuning {
-            buffer_count: 16 << 10,
-            buffer_size: FULL_BUFFER,
-            max_buffer_count: 16 << 10,
-            bzcopy_threshold: usize::MAX,
-            zcopy_threshold: usize::MAX,
-            stack_zcopy_threshold: 16 << 10,
-            patience: Duration::from_millis(3),
-            ..adapter
-        };
-        let plain = if kind == Kind::Shm { shm } else { adapter };
+        if capabilities.unpinned_receives {
+            // These cover shm's ring in messages of 256 bytes. With more, spilling that many tiny
+            // ones would stall their sender for over 10 ms.
+            (plain.buffer_count, plain.max_buffer_count) = (16 << 10, 16 << 10);
+            plain.buffer_size = FULL_BUFFER;
+        }
+        if capabilities.durable_sends {
+            // A gathered Send is copied all the same.
+            plain.bzcopy_threshold = usize::MAX;
+        }
+        if capabilities.synchronous_rdma {
+            // RDMA is a copy too, which pays only between stack buffers. A reader needs no round
+            // trip for it, so one that has not begun soon is not reading.
+            (plain.zcopy_threshold, plain.stack_zcopy_threshold) = (usize::MAX, 16 << 10);
+            plain.reader_timeout = Duration::from_millis(3);
+        } else if path != Path::Auto {
+            // A forced path waits longer for its reader than one that was merely chosen.
+            plain.reader_timeout = Duration::from_secs(1);
+        }
         Self { plain, credit_policy: None, path_policy: None }
     }
 

@@ -57,10 +57,10 @@ impl Engine {
             return Err(io::Error::from_raw_os_error(code));
         };
         if byte.is_none() && mark < PROMISED_BUFFERING {
-            self.stash_up_to(mark + 1);
+            self.spill_up_to(mark + 1);
             self.transmit();
         }
-        let byte = byte.or(self.stash.get(mark).copied()).ok_or_else(would_block)?;
+        let byte = byte.or(self.spilled.get(mark).copied()).ok_or_else(would_block)?;
         self.state.urgent.taken = take;
         Ok(byte)
     }
@@ -90,7 +90,7 @@ impl Engine {
     /// Nobody is woken to read a lone urgent byte, so it must not keep the peer from a credit.
     fn free_urgent_buffer(&mut self) {
         if self.at_mark() {
-            self.stash_up_to(1);
+            self.spill_up_to(1);
         }
     }
 

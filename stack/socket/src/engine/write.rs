@@ -3,15 +3,15 @@
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use sdp_proto::wire::{BSDH_LEN, Body, Flags, MSeq};
+use sdp_proto::wire::{BSDH_LEN, Body, Flags, Header, MSeq};
 
-use super::{Engine, Failure, PROMISED_BUFFERING, would_block};
+use super::{Engine, Failure, PROMISED_BUFFERING, State, would_block};
 
 /// What the ring has free, at least, when a stream is called writable.
 const WRITABLE_ROOM: usize = 128 << 10;
 
 /// Shorter payloads fill a ring with less than the promised bytes.
-pub(super) const TINY: usize = 64;
+const TINY: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Sending {
@@ -24,7 +24,7 @@ pub(super) struct Sending {
     /// Something other than a stall needs the slow path of `transmit`.
     woken: bool,
     pub sent_tiny: bool,
-    pub prodded_at: Option<MSeq>,
+    pub notified_at: Option<MSeq>,
 }
 
 impl Sending {
@@ -44,6 +44,18 @@ impl Sending {
 
     pub fn take_woken(&mut self) -> bool {
         std::mem::take(&mut self.woken)
+    }
+}
+
+impl State {
+    /// Records a Data message whose payload the fabric has copied, on either path.
+    #[inline(always)]
+    pub(super) fn record_copy(&mut self, header: &Header) {
+        let len = header.payload_len as usize;
+        self.record_sent(header);
+        self.stats.sent.bcopy += len as u64;
+        self.sending.sent_tiny |= len < TINY;
+        self.sending.stalled_len = 0;
     }
 }
 
@@ -99,8 +111,8 @@ impl Engine {
         }
     }
 
-    /// Sends what it can, and stages what it may. On `shm` nothing is staged, because bytes that
-    /// were accepted must outlive this process; there the peer makes room instead.
+    /// Sends what it can, and stages what it may. With durable Sends nothing is staged, because
+    /// accepted bytes must outlive this process; there the peer makes room instead.
     pub(super) fn copy_in(&mut self, bytes: &[u8]) -> usize {
         let sent = if self.staged.is_empty() { self.send_copies(bytes) } else { 0 };
         let rest = &bytes[sent..];
@@ -124,7 +136,11 @@ impl Engine {
     }
 
     fn staging_room(&self) -> usize {
-        if self.state.on_shm { 0 } else { PROMISED_BUFFERING - self.staged.len() }
+        if self.state.capabilities.durable_sends {
+            0
+        } else {
+            PROMISED_BUFFERING - self.staged.len()
+        }
     }
 
     /// Whether the Send that has just stalled would go at once if it had a credit.
@@ -161,9 +177,9 @@ impl Engine {
             }
             let payload;
             (payload, rest) = rest.split_at(len);
-            self.send_with_payload(Body::Data, payload, Flags::empty());
-            self.state.stats.sent.bcopy += len as u64;
-            self.state.sending.sent_tiny |= len < TINY;
+            let header = self.prepare(Body::Data, len, Flags::empty());
+            self.link.send(&header.bsdh().to_bytes(), payload);
+            self.state.record_copy(&header);
             self.count_towards_resize(len);
         }
         bytes.len() - rest.len()
@@ -208,7 +224,7 @@ impl Engine {
         if let Some(oldest) = self.outgoing.front() {
             return oldest.is_posted_and_done();
         }
-        if self.state.sending.shut || !self.state.on_shm {
+        if self.state.sending.shut || !self.state.capabilities.durable_sends {
             return self.state.sending.shut || self.staging_room() > 0;
         }
         let stalled_len = self.state.sending.stalled_len;
@@ -217,12 +233,12 @@ impl Engine {
             if !self.state.sending.is_stalled() && self.update_due(true) {
                 return true;
             }
-            // Noted, so that the peer is prodded.
+            // Noted, so that the peer is notified.
             self.note_stall(stalled_len.saturating_sub(BSDH_LEN).max(1));
             return false;
         }
         // A program that is told "writable" may make a blocking write, and must not be stuck in it.
-        let may_fill = self.link.shm().is_some_and(|shm| !shm.can_grow());
+        let may_fill = !self.link.can_grow_sends();
         let len = if may_fill { stalled_len.max(WRITABLE_ROOM) } else { stalled_len };
         let has_room = len == 0 || self.link.send_room(len) > 0;
         if !has_room {

@@ -6,8 +6,6 @@
 use std::sync::{Arc, MutexGuard};
 use std::{io, mem};
 
-use sdp_fabric::Kind;
-
 use super::{Acceptor, Queue};
 use crate::background::{Watch, lock};
 use crate::connection::Connection;
@@ -19,7 +17,7 @@ impl Acceptor {
             self.background.watch(self.id, port.fd(), Watch::Doorbell)?;
         }
         let mut lobby = queue.lobby.iter();
-        lobby.try_for_each(|lobby| self.background.watch(self.id, lobby.fd(), Watch::Lifeline))
+        lobby.try_for_each(|(_, lobby)| self.background.watch(self.id, lobby.fd(), Watch::Lifeline))
     }
 
     pub(super) fn note_lobby(&self) {
@@ -32,13 +30,12 @@ impl Acceptor {
         self: &Arc<Self>,
         queue: &mut Queue,
     ) -> io::Result<Option<SdpStream>> {
-        let Some(lobby) = queue.lobby.as_ref().filter(|_| queue.ready.is_empty()) else {
+        let Some((kind, lobby)) = queue.lobby.as_ref().filter(|_| queue.ready.is_empty()) else {
             return Ok(queue.ready.pop_front());
         };
-        let config = self.settings.resolved_tuning(Kind::Shm).queue_config();
-        let admit = |handshake| {
-            Connection::incoming(self.background.get(), handshake, Kind::Shm, self).admit()
-        };
+        let config = self.settings.resolved_tuning(*kind).queue_config();
+        let admit =
+            |handshake| Connection::incoming(self.background.get(), handshake, *kind, self).admit();
         lobby.take(self.address, &config)?.map(admit).transpose()
     }
 
@@ -49,14 +46,9 @@ impl Acceptor {
     /// In the child, which keeps only what it can use.
     pub fn forked(self: Arc<Self>) {
         let mut queue = lock(&self.queue);
-        let is_inheritable = queue.lobby.is_some();
-        for (kind, port) in mem::take(&mut queue.ports) {
-            match kind {
-                Kind::Shm if is_inheritable => queue.ports.push((kind, port)),
-                Kind::Shm => {}
-                _ => mem::forget(port),
-            }
-        }
+        let ports = mem::take(&mut queue.ports).into_iter();
+        queue.ports =
+            ports.filter_map(|(kind, port)| Some((kind, port.keep_after_fork()?))).collect();
         if queue.ports.is_empty() {
             queue.lobby = None;
         }

@@ -25,7 +25,10 @@ const ACTIONS: &[(Action, &[usize])] = &[
     (Party::post_receive, &[0, 0, 4, 12]),
     (Party::read_urgent, &[0, 0, 1]),
     (|party, engine, _| party.tell("recall_buffers", || engine.recall_buffers()), &[0, 1, 4]),
-    (|party, engine, _| party.tell("relieve_peer", || engine.relieve_peer()), &[0, 0, 2]),
+    (
+        |party, engine, _| party.tell("spill_receive_buffers", || engine.spill_receive_buffers()),
+        &[0, 0, 2],
+    ),
     (Party::end_somehow, &[0, 0, 1]),
     (|party, engine, _| party.collect(engine), &[4, 8]),
 ];

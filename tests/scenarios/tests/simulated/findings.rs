@@ -87,7 +87,7 @@ fn relieving_a_peer_that_has_room_copies_nothing_to_the_heap() {
         let [writer, reader] = &mut rig.engines;
         let all = writer.protocol().credits().own();
         (0..writes).for_each(|_| assert_eq!(writer.write(&BYTES[..len]).unwrap(), len));
-        reader.relieve_peer();
+        reader.spill_receive_buffers();
         reader.write(b"?").unwrap();
         writer.progress();
         all - writer.protocol().credits().own()

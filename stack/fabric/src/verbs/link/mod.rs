@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::cm::Id;
 use super::completion::Completions;
 use super::device::{Device, mtu_bytes};
-use super::fork::Origin;
 use super::library::cm_result;
 use super::pinned::explain;
 use super::receives::Receives;
@@ -18,6 +17,7 @@ use super::regions::Regions;
 use super::sends::{LEAST_DEPTH, MOST_DEPTH, Notice, Request, Sends};
 use super::sys::*;
 use super::watchdog::{Verdict, Watchdog};
+use crate::ForkGeneration;
 use crate::{Fault, PostError, QueueConfig, QueuePair, Region, Remote, Ticket};
 
 /// Inline sizes to ask for, until the device agrees. The first holds a 300-byte write.
@@ -25,7 +25,7 @@ const INLINE_SIZES: [u32; 6] = [316, 220, 96, 64, 32, 0];
 
 pub(super) struct Link {
     device: &'static Device,
-    origin: Origin,
+    origin: ForkGeneration,
     /// Null once destroyed, which is only with a fault set.
     raw: *mut ibv_qp,
     fault: Option<Fault>,
@@ -57,7 +57,7 @@ impl Link {
         let owner = completions.owner();
         let mut link = Box::new(Self {
             device,
-            origin: Origin::here(),
+            origin: ForkGeneration::current(),
             raw: ptr::null_mut(),
             fault: None,
             sends_second: acceptor && device.iwarp,

@@ -48,7 +48,7 @@ impl QueuePair for Link {
         }
     }
 
-    fn send_brief(&mut self, message: &[u8]) -> bool {
+    fn send_control(&mut self, message: &[u8]) -> bool {
         let fits = self.room(message.len()).is_some();
         if fits {
             self.send(message, &[]);
@@ -99,7 +99,7 @@ impl QueuePair for Link {
             Err(error) => {
                 // A queue pair that the peer has just closed may refuse work, and not flush it.
                 self.reap();
-                self.answer_lifeline();
+                self.drain_cm_events();
                 tracing::debug!(%error, "the adapter refused a work request");
                 self.stop(match error.kind() {
                     ErrorKind::NotConnected => Fault::Disconnected,
@@ -204,22 +204,22 @@ impl QueuePair for Link {
         }
     }
 
-    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
-        self.completions.doorbell().map(|doorbell| doorbell.fd())
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.completions.event_fd().map(|doorbell| doorbell.fd())
     }
 
-    fn answer_doorbell(&mut self) {
-        if let Some(doorbell) = self.completions.doorbell().filter(|_| !self.origin.is_inherited())
+    fn drain_event_fd(&mut self) {
+        if let Some(doorbell) = self.completions.event_fd().filter(|_| !self.origin.is_inherited())
         {
             self.events += std::iter::from_fn(|| doorbell.take_event()).count() as u64;
         }
     }
 
-    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
+    fn cm_event_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.watchdog.as_ref().map_or_else(|| self.id.channel().fd(), Watchdog::fd))
     }
 
-    fn answer_lifeline(&mut self) {
+    fn drain_cm_events(&mut self) {
         while let Ok(Some(event)) = self.id.channel().next_event() {
             match event.kind {
                 RDMA_CM_EVENT_ESTABLISHED | RDMA_CM_EVENT_ADDR_CHANGE => {}
@@ -232,6 +232,8 @@ impl QueuePair for Link {
         }
     }
 
+    fn notify_peer(&mut self) {}
+
     fn trim(&mut self) -> bool {
         self.reap();
         let more = self.is_running() && self.sends.trim();
@@ -240,4 +242,6 @@ impl QueuePair for Link {
         }
         more
     }
+
+    forward_deprecated_methods!();
 }

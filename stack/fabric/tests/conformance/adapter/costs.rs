@@ -42,7 +42,7 @@ fn a_flush_is_one_doorbell_and_signals_the_last_ticket() {
     let before = rig.ends[A].costs();
     let post = |_| rig.ends[A].post(Work::Send(&[], &region, 0..1)).unwrap();
     let ticket = (0..4).map(post).max().unwrap();
-    assert!((0..4).all(|_| rig.ends[A].send_brief(b"behind")));
+    assert!((0..4).all(|_| rig.ends[A].send_control(b"behind")));
     rig.ends[A].flush();
     let after = rig.ends[A].costs();
     assert_eq!(after.work_requests - before.work_requests, 8);

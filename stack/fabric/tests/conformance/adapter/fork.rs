@@ -13,7 +13,7 @@ use crate::rig::{A, B, Origin};
 fn fork(child: impl FnOnce()) -> Pid {
     // SAFETY: the only other thread is the harness's, which waits and holds no lock.
     Pid::from_raw(unsafe { libc::fork() }).unwrap_or_else(|| {
-        verbs::forget_after_fork();
+        sdp_fabric::forget_after_fork();
         let failed = catch_unwind(AssertUnwindSafe(child)).is_err();
         // SAFETY: the call takes no pointer.
         unsafe { libc::_exit(failed.into()) }
@@ -44,11 +44,12 @@ fn a_child_drops_its_copies_without_harm_and_makes_its_own() {
             let mut rig = inherited.take().unwrap();
             let end = &mut rig.ends[A];
             assert!(
-                end.send_brief(b"lost") && matches!(end.post(Work::Probe), Err(PostError::Stopped))
+                end.send_control(b"lost")
+                    && matches!(end.post(Work::Probe), Err(PostError::Stopped))
             );
             end.arm(true);
-            end.answer_doorbell();
-            end.answer_lifeline();
+            end.drain_event_fd();
+            end.drain_cm_events();
             assert_eq!(end.poll_receive(&mut [0; HEAD_LEN]), Err(Fault::Disconnected));
             end.disconnect();
             drop(rig);

@@ -37,7 +37,7 @@ fn ready(group: &CompletionGroup) -> Vec<u64> {
 fn a_burst_is_one_event_and_names_its_members() {
     let group = CompletionGroup::new().unwrap();
     let mut rigs = members(&group, 4);
-    assert!(rigs[0].ends[B].doorbell().is_none());
+    assert!(rigs[0].ends[B].event_fd().is_none());
     for (round, busy) in [(1, [3, 1]), (2, [0, 3])] {
         rigs[2].ends[B].arm(false);
         assert!(ready(&group).is_empty() && !is_readable(&[group.fd()], Duration::from_millis(10)));

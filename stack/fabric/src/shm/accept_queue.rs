@@ -3,6 +3,7 @@
 //! It is a socket pair, so the kernel keeps them for as long as one of those processes lives.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -11,10 +12,11 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::greeting::Greeting;
 use crate::descriptors::place;
+use crate::{Handshake, QueueConfig, SharedAcceptQueue};
 
 /// A queue of connections that survives `fork`.
 #[derive(Debug)]
-pub struct Lobby {
+pub struct AcceptQueue {
     entrance: OwnedFd,
     exit: OwnedFd,
 }
@@ -23,7 +25,7 @@ fn is_ready(fd: &OwnedFd, events: PollFlags) -> bool {
     poll(&mut [PollFd::new(fd, events)], Some(&Timespec::default())) == Ok(1)
 }
 
-impl Lobby {
+impl AcceptQueue {
     /// An empty one.
     pub fn new() -> io::Result<Arc<Self>> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -67,5 +69,27 @@ impl Lobby {
             Some((request, [Some(socket), Some(file)])) => Ok(Some((request, place(socket), file))),
             Some(_) => Err(rustix::io::Errno::MFILE.into()),
         }
+    }
+}
+
+impl SharedAcceptQueue for AcceptQueue {
+    fn fd(&self) -> BorrowedFd<'_> {
+        Self::fd(self)
+    }
+
+    fn is_occupied(&self) -> bool {
+        Self::is_occupied(self)
+    }
+
+    fn has_room(&self) -> bool {
+        Self::has_room(self)
+    }
+
+    fn take(
+        &self,
+        bound: SocketAddr,
+        config: &QueueConfig,
+    ) -> io::Result<Option<Box<dyn Handshake>>> {
+        Self::take(self, bound, config)
     }
 }

@@ -1,0 +1,49 @@
+//! What the stack needs of its process: to notice a fork, and to start threads that take no signals.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{mem, ptr};
+
+use crate::fabric::FABRICS;
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// The process in which an object was made, counted in forks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ForkGeneration(u32);
+
+impl ForkGeneration {
+    /// This process's.
+    #[inline(always)]
+    pub fn current() -> Self {
+        Self(GENERATION.load(Relaxed))
+    }
+
+    /// Whether this process has been forked from the one that took the value.
+    #[inline(always)]
+    pub fn is_inherited(self) -> bool {
+        self != Self::current()
+    }
+}
+
+/// Call this first in a forked child, once. Objects of a fabric that does not survive `fork` become
+/// inert, also when dropped, and their descriptors are closed, since those would hide the parent's
+/// death from its peers. The child may make new objects. Async-signal-safe.
+pub fn forget_after_fork() {
+    GENERATION.fetch_add(1, Relaxed);
+    FABRICS.iter().for_each(|fabric| fabric.forget_after_fork());
+}
+
+/// Runs `spawn` with every signal blocked. A thread inherits its maker's signal mask, and the
+/// stack's threads must take none of the program's signals.
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: the sets are plain data that outlive the calls, which change only this thread's mask.
+    unsafe {
+        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        spawned
+    }
+}
