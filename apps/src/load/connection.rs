@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
+use sockets_direct::Path;
 use sockets_direct::poll::Readiness;
-use sockets_direct::{Path, Transport};
 
 use super::clock::Clock;
 use super::payload::{Payload, PostedReads, StackBuffers};

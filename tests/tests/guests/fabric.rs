@@ -57,9 +57,9 @@ impl End {
             if let Some(value) = check(&mut *self.0) {
                 return value;
             }
-            sleep_on(&[self.0.doorbell().unwrap(), self.0.lifeline().unwrap()]);
-            self.0.answer_doorbell();
-            self.0.answer_lifeline();
+            sleep_on(&[self.0.event_fd().unwrap(), self.0.cm_event_fd().unwrap()]);
+            self.0.drain_event_fd();
+            self.0.drain_cm_events();
         }
     }
 
@@ -167,7 +167,7 @@ fn a_killed_peer_is_noticed_although_its_child_lives() {
             let mut end = End::accept();
             // SAFETY: the only other thread is the harness's, which waits and holds no lock.
             if unsafe { libc::fork() } == 0 {
-                verbs::forget_after_fork();
+                sdp_fabric::forget_after_fork();
                 signal("forked");
                 wait_for("noticed");
                 // SAFETY: the call takes no pointer.

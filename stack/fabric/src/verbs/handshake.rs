@@ -313,7 +313,7 @@ impl Drop for Attempt {
 
 fn drop_in_background(value: impl Send + 'static) {
     let thread = thread::Builder::new().name("sdp-abandon".into());
-    let _ = thread.spawn(|| drop(value));
+    let _ = crate::without_signals(|| thread.spawn(|| drop(value)));
 }
 
 #[cfg(test)]
