@@ -215,7 +215,7 @@ fn two_ends_meet_under_a_name_and_see_each_others_tally() {
     assert_eq!(builder.bind("127.0.0.1:9999").unwrap_err().kind(), ErrorKind::AddrInUse);
     let client = builder.connect("127.0.0.1:9999").unwrap();
     let server = listener.accept().unwrap().0;
-    client.set_tally(7);
+    sockets_direct::internal::set_bytes_consumed(&client, 7);
     drop(client);
-    assert_eq!(server.peer_tally(), Some(7));
+    assert_eq!(sockets_direct::internal::peer_bytes_consumed(&server), Some(7));
 }

@@ -81,26 +81,18 @@ impl Exit {
     }
 }
 
-/// All methods are called inside the library, and none may wait: `EAGAIN` makes the caller wait for
-/// readiness and try again. [`Stop::Kernel`] leaves a call to the kernel's socket.
+/// All methods are called inside the library. None waits for data or for room: `EAGAIN` makes the
+/// caller wait for readiness and try again. [`Stop::Kernel`] leaves a call to the kernel's socket.
+///
+/// The carrier of the rule `upgrade` does wait for two other things, under whatever table slot or
+/// epoll set its caller holds:
+/// - `passed` and `send` wait a few milliseconds for a peer that is about to move to SDP.
+/// - `leave`, an urgent `send`, and a process's first call after a fork (even `kernel_events`) wait
+///   until the connection is back on TCP. That has no bound while the peer, or the process that
+///   moved the connection, is stopped.
 pub trait Carrier: Any + Send + Sync {
     /// Whether no other carrier can follow it.
     fn is_for_good(&self) -> bool {
-        false
-    }
-
-    /// A read, if it is a plain and easy one. With zero, nothing has happened.
-    fn read_quickly(&self, _: &Socket, _into: &mut [u8]) -> usize {
-        0
-    }
-
-    /// The same for a write, which is whole or not at all.
-    fn write_quickly(&self, _from: &[u8]) -> bool {
-        false
-    }
-
-    /// True if a plain call for `len` bytes is clearly the kernel's, as [`Stop::Kernel`] would say.
-    fn leaves_to_kernel(&self, _: Direction, _len: usize) -> bool {
         false
     }
 
@@ -112,6 +104,16 @@ pub trait Carrier: Any + Send + Sync {
     /// Of `flags`, MSG_OOB is for the carrier. No slice is empty.
     fn send(&self, _: &Socket, _fd: RawFd, _: &[IoSlice], _flags: c_int) -> Outcome<usize> {
         Err(Stop::Kernel)
+    }
+
+    /// `recv` for one buffer and no flags. It is compiled for each carrier, and so is cheaper to call.
+    fn read(&self, socket: &Socket, fd: RawFd, into: &mut [u8]) -> Outcome<usize> {
+        self.recv(socket, fd, &mut [IoSliceMut::new(into)], 0)
+    }
+
+    /// Likewise, `send` for one buffer that is not urgent.
+    fn write(&self, socket: &Socket, fd: RawFd, from: &[u8], flags: c_int) -> Outcome<usize> {
+        self.send(socket, fd, &[IoSlice::new(from)], flags & !libc::MSG_OOB)
     }
 
     /// Whether it would keep a part of so long a write from the kernel.

@@ -9,7 +9,7 @@ use std::task::Waker;
 
 use arc_swap::ArcSwapOption;
 use rustix::net::sockopt;
-use sockets_direct::{EventClaim, Readiness, SdpStream, State};
+use sockets_direct::{EventClaim, Readiness, SdpStream, State, internal};
 
 use crate::carrier::{Carrier, Events, Query};
 use crate::guard::{Outcome, explain};
@@ -110,18 +110,7 @@ impl Carrier for Link {
         true
     }
 
-    #[inline]
-    fn read_quickly(&self, socket: &Socket, into: &mut [u8]) -> usize {
-        let len = self.stream.read_express(into);
-        socket.note_backlog(|| self.stream.has_backlog());
-        len
-    }
-
-    #[inline]
-    fn write_quickly(&self, from: &[u8]) -> bool {
-        self.stream.write_express(from)
-    }
-
+    #[inline(always)]
     fn recv(
         &self,
         socket: &Socket,
@@ -135,12 +124,12 @@ impl Carrier for Link {
             [only] => stream.read(only),
             _ => stream.read_vectored(into),
         };
-        socket.note_backlog(|| stream.has_backlog());
+        socket.note_backlog(|| internal::readable_hint(stream));
         Ok(outcome?)
     }
 
+    #[inline(always)]
     fn send(&self, _: &Socket, _: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
-        crate::wait::ThreadSpin::note_send();
         let mut stream = &self.stream;
         Ok(match from {
             _ if flags & libc::MSG_OOB != 0 => self.send_urgently(from),

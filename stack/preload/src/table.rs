@@ -148,15 +148,30 @@ pub fn with_socket<T>(fd: RawFd, work: impl FnOnce(&Arc<Socket>) -> Outcome<T>) 
     work(&socket(fd).ok_or(Stop::Kernel)?)
 }
 
-/// As [`with_socket`], for `work` that does not wait for events: closing `fd` waits for it.
-#[inline(always)]
-pub fn with_socket_briefly<T>(fd: RawFd, work: impl FnOnce(&Socket) -> Outcome<T>) -> Outcome<T> {
-    let (held, copy) = (slot(fd).ok_or(Stop::Kernel)?.socket.try_lock(), &mut None);
-    let socket = held.as_deref().unwrap_or_else(|| {
-        *copy = socket(fd);
-        copy
-    });
-    work(socket.as_ref().ok_or(Stop::Kernel)?)
+/// The slot of a descriptor that was a socket a moment ago.
+#[derive(Clone, Copy)]
+pub struct SocketSlot(&'static Slot, RawFd);
+
+impl SocketSlot {
+    /// May be called from outside the library.
+    #[inline(always)]
+    pub fn of(fd: RawFd) -> Option<Self> {
+        slot(fd)
+            .filter(|slot| slot.kind.load(Acquire) == Kind::Socket as u8)
+            .map(|slot| Self(slot, fd))
+    }
+
+    /// As [`with_socket`], for `work` that does not wait for events: closing the descriptor waits
+    /// for `work`.
+    #[inline(always)]
+    pub fn hold<T>(self, work: impl FnOnce(&Arc<Socket>) -> Outcome<T>) -> Outcome<T> {
+        let (held, copy) = (self.0.socket.try_lock(), &mut None);
+        let socket = held.as_deref().unwrap_or_else(|| {
+            *copy = socket(self.1);
+            copy
+        });
+        work(socket.as_ref().ok_or(Stop::Kernel)?)
+    }
 }
 
 #[inline(never)]

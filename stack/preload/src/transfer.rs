@@ -12,7 +12,7 @@ use crate::carrier::{Direction, Events, Query};
 use crate::guard::{AGAIN, Outcome, Stop};
 use crate::kernel;
 use crate::socket::Socket;
-use crate::wait::{Blocked, Deadline, check_interruptions, poll};
+use crate::wait::{Blocked, Deadline, check_interruptions, note_send, poll};
 
 /// The most that a stream shows of its unread bytes.
 const LONGEST_PEEK: usize = 256 << 10;
@@ -21,6 +21,8 @@ const PEEK_NAP: Duration = Duration::from_millis(1);
 /// What a call keeps when it is restarted.
 #[derive(Default)]
 pub struct Progress {
+    /// The outcome of a first try that the caller has made, until it is acted on.
+    pub tried: Option<Outcome<usize>>,
     pub done: usize,
     pub deadline: Option<Deadline>,
 }
@@ -69,7 +71,7 @@ pub fn send_now(socket: &Socket, fd: RawFd, from: &[IoSlice], flags: c_int) -> O
             passed(socket, Direction::Out, outcome.unwrap_or(0));
             outcome
         }
-        outcome => outcome,
+        outcome => outcome.inspect(|_| note_send()),
     }
 }
 
@@ -88,8 +90,9 @@ pub fn recv(
         IoSliceMut::advance_slices(&mut into, progress.done);
     }
     loop {
-        let outcome = match progress.done {
-            0 => socket.carried(|carrier| carrier.recv(socket, fd, into, flags)),
+        let outcome = match (progress.tried.take(), progress.done) {
+            (Some(outcome), _) => outcome,
+            (None, 0) => socket.carried(|carrier| carrier.recv(socket, fd, into, flags)),
             _ => recv_now(socket, fd, into, flags),
         };
         match outcome {
@@ -158,12 +161,14 @@ pub fn send(
         IoSlice::advance_slices(&mut from, progress.done);
     }
     let stop = loop {
-        let outcome = match progress.done {
-            0 => socket.carried(|carrier| carrier.send(socket, fd, from, flags)),
+        let outcome = match (progress.tried.take(), progress.done) {
+            (Some(outcome), _) => outcome,
+            (None, 0) => socket.carried(|carrier| carrier.send(socket, fd, from, flags)),
             _ => send_now(socket, fd, from, flags),
         };
         match outcome {
             Ok(len) => {
+                note_send();
                 blocked.progressed();
                 progress.done += len;
                 IoSlice::advance_slices(&mut from, len);

@@ -197,7 +197,6 @@ impl ReplySpin<'_> {
 thread_local! {
     static SPINNER: Cell<Spinner> =
         const { Cell::new(Spinner { misses: 0, sleeps_left: 0, doublings: 0, reply_delay: 0 }) };
-    static WAITS_SINCE_SEND: Cell<u32> = const { Cell::new(0) };
 }
 
 fn with_spinner<T>(access: impl FnOnce(&mut Spinner) -> T) -> T {
@@ -217,15 +216,20 @@ pub struct ThreadSpin {
 
 impl ThreadSpin {
     /// Pauses before the next poll. False once it is time to sleep, or `deadline` has passed.
+    /// `count_wait` counts this wait, and gives the thread's earlier ones since it last sent.
     #[inline]
-    pub fn pause(&mut self, setting: RecvPoll, deadline: &mut Deadline) -> bool {
+    pub fn pause(
+        &mut self,
+        setting: RecvPoll,
+        deadline: &mut Deadline,
+        count_wait: impl FnOnce() -> u32,
+    ) -> bool {
         let spin = self.spin.get_or_insert_with(|| with_spinner(|it| it.start(setting, None)));
         if !spin.has_budget() {
             return false;
         }
         if spin.rounds == 0 {
-            let waits = WAITS_SINCE_SEND.replace(WAITS_SINCE_SEND.get().saturating_add(1));
-            self.gave_head_start = waits >= STREAMING_AFTER;
+            self.gave_head_start = count_wait() >= STREAMING_AFTER;
             if self.gave_head_start {
                 SPINNER.get().give_head_start();
             }
@@ -251,12 +255,6 @@ impl ThreadSpin {
             });
         }
         *self = Self::default();
-    }
-
-    /// This thread has sent something, so a head start would only delay the reply.
-    #[inline]
-    pub fn note_send() {
-        WAITS_SINCE_SEND.set(0);
     }
 }
 

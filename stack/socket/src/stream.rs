@@ -345,52 +345,12 @@ impl SdpStream {
     }
 }
 
-/// What the preload library needs of `shm`. None of it is for other programs.
-#[doc(hidden)]
-impl SdpStream {
-    /// Makes writes wait once about this many bytes are unread. The least is 1.25 MiB.
-    pub fn set_send_window(&self, window: usize) -> io::Result<()> {
-        self.connection.call(|engine| engine.link().set_send_window(window))
-    }
-
-    /// A read by the short path alone. With zero, nothing has happened.
-    #[inline(always)]
-    pub fn read_express(&self, into: &mut [u8]) -> usize {
-        self.connection.read_express(into)
-    }
-
-    /// A whole write by the short path alone. With false, nothing has happened.
-    #[inline(always)]
-    pub fn write_express(&self, bytes: &[u8]) -> bool {
-        self.connection.write_express(bytes)
-    }
-
-    /// True if the latest call was a read that is known to have left bytes behind. It takes no lock.
-    #[inline]
-    pub fn has_backlog(&self) -> bool {
-        self.connection.has_backlog()
-    }
-
-    /// Leaves a number that the peer can read at any time, even after this process has died.
-    #[inline]
-    pub fn set_tally(&self, tally: u64) {
-        if let Some(waiter) = self.connection.waiter.get() {
-            waiter.set_bytes_consumed(tally);
-        }
-    }
-
-    /// The peer's latest tally, at first zero.
-    pub fn peer_tally(&self) -> Option<u64> {
-        self.connection.waiter.get().map(|waiter| waiter.peer_bytes_consumed())
-    }
-}
-
 /// For those who build their own event loop. [`PollLoop`](crate::poll::PollLoop) and `mio` use this.
 impl SdpStream {
     /// Takes in what has arrived, far enough to say whether `interest` is ready. No system call.
     #[inline]
     pub fn poll_ready(&self, interest: Readiness) -> Readiness {
-        if interest == Readiness::READ && self.has_backlog() {
+        if interest == Readiness::READ && self.connection.has_backlog() {
             return interest;
         }
         self.connection.poll_ready(interest)

@@ -230,8 +230,11 @@ fn a_backlog_is_claimed_only_while_bytes_are_left() {
     for start in (0..written).step_by(300) {
         assert!(b.poll_ready(Readiness::READ).contains(Readiness::READ));
         expect_pattern(&b, start, 300.min(written - start), 300);
-        claims += usize::from(b.has_backlog());
+        claims += usize::from(sockets_direct::internal::readable_hint(&b));
     }
-    assert!(claims > written / 600 && !b.has_backlog(), "{claims} claims for {written} bytes");
+    assert!(
+        claims > written / 600 && !sockets_direct::internal::readable_hint(&b),
+        "{claims} claims for {written} bytes"
+    );
     assert!(!b.poll_ready(Readiness::READ).contains(Readiness::READ));
 }

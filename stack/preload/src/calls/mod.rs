@@ -29,9 +29,9 @@ use smallvec::SmallVec;
 use crate::carrier::{Carrier, Direction, Exit};
 use crate::guard::{self, Outcome, Stop};
 use crate::socket::Socket;
-use crate::table::{self, Kind};
+use crate::table::{self, Kind, SocketSlot};
 use crate::transfer::{self, Progress};
-use crate::wait::cancel;
+use crate::wait::{self, cancel};
 
 unsafe extern "C" {
     /// Ends a fortified program whose buffer is too short.
@@ -68,7 +68,7 @@ fn on_socket<T: From<i8>>(
     attempt(|| table::with_socket(fd, &mut ours))
 }
 
-/// Keeps the books after a call that the kernel has made, if `fd` is a socket of the table.
+/// Updates the library's records after a call that the kernel has made, if `fd` is a socket of the table.
 #[inline]
 fn after(fd: c_int, work: impl FnOnce(&Arc<Socket>)) {
     if table::kind(fd) == Kind::Socket {
@@ -81,43 +81,53 @@ fn after(fd: c_int, work: impl FnOnce(&Arc<Socket>)) {
     }
 }
 
-/// What became of a call on the short path.
-enum Quick {
-    Done(isize),
-    /// The kernel is to make it, and [`passed`] must follow.
-    ForKernel,
-    /// Nothing has happened.
-    Declined,
-}
-
-/// Offers a call with one buffer to the carrier's short paths, which cost less than [`transfer`]
-/// does around them.
+/// The fast path, for a call with one buffer: `try_once` runs while the table's slot is held, which
+/// costs less than a copy of the socket. `ours` gets only what that try leaves unfinished, and every
+/// call with any of `special_flags`.
 #[inline(always)]
-fn quickly(
-    (fd, start, len): (c_int, *const c_void, usize),
-    direction: Direction,
-    work: impl FnOnce(&Socket, &dyn Carrier) -> usize,
-) -> Quick {
-    if table::kind(fd) != Kind::Socket || !is_slice(start, len) {
-        return Quick::Declined;
+fn transfer_buffer(
+    call @ (fd, direction, flags): (c_int, Direction, c_int),
+    (start, len): (*const c_void, usize),
+    special_flags: c_int,
+    try_once: impl FnOnce(&Socket, &dyn Carrier) -> Outcome<usize>,
+    mut ours: impl FnMut(&Arc<Socket>, &mut Progress) -> Outcome<usize>,
+    real: impl FnOnce() -> isize,
+) -> isize {
+    let Some(slot) = SocketSlot::of(fd) else { return real() };
+    if flags & special_flags != 0 || !is_slice(start, len) {
+        return transfer(call, ours, real);
     }
     cancel::point();
-    let mut quick = Quick::Declined;
-    let _ = guard::enter(
+    let (mut progress, mut is_carried) = (None, false);
+    let outcome = guard::enter(
         #[inline(always)]
         || {
-            table::with_socket_briefly(fd, |socket| {
-                let carrier = socket.lasting_carrier().ok_or(Stop::Kernel)?;
-                quick = match work(socket, carrier) {
-                    0 if carrier.leaves_to_kernel(direction, len) => Quick::ForKernel,
-                    0 => Quick::Declined,
-                    count => Quick::Done(count as isize),
-                };
-                Ok(())
-            })
+            let mut unfinished = None;
+            let outcome = slot.hold(
+                #[inline(always)]
+                |socket| {
+                    let carrier = socket.lasting_carrier().ok_or(Stop::Kernel)?;
+                    is_carried = true;
+                    let outcome = try_once(socket, carrier);
+                    match outcome {
+                        Ok(_) if direction == Direction::In => {}
+                        Ok(count) if count == len => wait::note_send(),
+                        Err(Stop::Kernel) => {}
+                        _ => unfinished = Some(socket.clone()),
+                    }
+                    outcome
+                },
+            );
+            let Some(socket) = unfinished else { return outcome };
+            ours(&socket, progress.insert(Progress { tried: Some(outcome), ..Progress::default() }))
         },
     );
-    quick
+    match outcome {
+        Ok(count) => count as isize,
+        Err(Stop::Errno(code)) => fail(code),
+        Err(Stop::Kernel) if is_carried => passed(fd, direction, real()),
+        Err(Stop::Kernel | Stop::Restart) => resume(call, progress.unwrap_or_default(), ours, real),
+    }
 }
 
 /// Tells the carrier of the bytes that the kernel has moved for it, and gives `count` back.
@@ -128,17 +138,29 @@ fn passed(fd: c_int, direction: Direction, count: isize) -> isize {
 }
 
 /// A call that moves bytes on `fd`. With MSG_PEEK among `flags`, none leave the stream.
-#[inline(never)]
+#[inline]
 fn transfer(
+    call: (c_int, Direction, c_int),
+    ours: impl FnMut(&Arc<Socket>, &mut Progress) -> Outcome<usize>,
+    real: impl FnOnce() -> isize,
+) -> isize {
+    if table::kind(call.0) == Kind::Socket {
+        resume(call, Progress::default(), ours, real)
+    } else {
+        real()
+    }
+}
+
+/// Goes on with a [`transfer`] that has come as far as `progress`.
+#[inline(never)]
+fn resume(
     (fd, direction, flags): (c_int, Direction, c_int),
+    mut progress: Progress,
     mut ours: impl FnMut(&Arc<Socket>, &mut Progress) -> Outcome<usize>,
     real: impl FnOnce() -> isize,
 ) -> isize {
-    if table::kind(fd) != Kind::Socket {
-        return real();
-    }
     cancel::point();
-    let (mut progress, mut is_carried) = (Progress::default(), false);
+    let mut is_carried = false;
     let carried = on_socket(fd, |socket| {
         let outcome = ours(socket, &mut progress).map(|count| count as isize);
         is_carried = outcome == Err(Stop::Kernel) && socket.carried(|_| Ok(())).is_ok();

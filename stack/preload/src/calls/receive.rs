@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
-use super::{__chk_fail, Quick, is_carried, passed, passing, quickly, slices, transfer};
+use super::{__chk_fail, is_carried, passing, slices, transfer, transfer_buffer};
 use crate::carrier::Direction::In;
 use crate::guard::Outcome;
 use crate::real;
@@ -55,31 +55,22 @@ unsafe fn into_buffer(
     flags: c_int,
     real: impl FnOnce() -> isize,
 ) -> isize {
-    match read_quickly(fd, buffer, len, flags) {
-        Quick::Done(count) => count,
-        Quick::ForKernel => passed(fd, In, real()),
-        Quick::Declined => {
-            let vector = iovec { iov_base: buffer, iov_len: len };
-            let ours =
-                |socket: &_, progress: &mut _| scatter(socket, fd, (&vector, 1), flags, progress);
-            transfer((fd, In, flags), ours, real)
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn read_quickly(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> Quick {
-    if flags & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) != 0 {
-        return Quick::Declined;
-    }
-    quickly((fd, buffer, len), In, |socket, carrier| {
-        carrier.read_quickly(socket, slice::from_raw_parts_mut(buffer.cast(), len))
-    })
+    transfer_buffer(
+        (fd, In, flags),
+        (buffer, len),
+        !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL),
+        |socket, carrier| carrier.read(socket, fd, slice::from_raw_parts_mut(buffer.cast(), len)),
+        #[inline(never)]
+        move |socket, progress| {
+            scatter(socket, fd, (&iovec { iov_base: buffer, iov_len: len }, 1), flags, progress)
+        },
+        real,
+    )
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
-    into_buffer(fd, buffer, len, 0, || real::read(fd, buffer, len))
+    into_buffer(fd, buffer, len, 0, move || real::read(fd, buffer, len))
 }
 
 #[unsafe(no_mangle)]
@@ -89,7 +80,7 @@ unsafe extern "C-unwind" fn recv(
     len: usize,
     flags: c_int,
 ) -> isize {
-    into_buffer(fd, buffer, len, flags, || real::recv(fd, buffer, len, flags))
+    into_buffer(fd, buffer, len, flags, move || real::recv(fd, buffer, len, flags))
 }
 
 #[unsafe(no_mangle)]
@@ -101,25 +92,16 @@ unsafe extern "C-unwind" fn recvfrom(
     from: *mut sockaddr,
     from_len: *mut socklen_t,
 ) -> isize {
-    let name_no_sender = || {
-        if !from.is_null() && !from_len.is_null() {
-            *from_len = 0;
-        }
-    };
-    let real = || real::recvfrom(fd, buffer, len, flags, from, from_len);
-    match read_quickly(fd, buffer, len, flags) {
-        Quick::Done(count) => {
-            name_no_sender();
-            return count;
-        }
-        Quick::ForKernel => return passed(fd, In, real()),
-        Quick::Declined => {}
+    let mut is_ours = true;
+    let count = into_buffer(fd, buffer, len, flags, || {
+        is_ours = false;
+        real::recvfrom(fd, buffer, len, flags, from, from_len)
+    });
+    // A stream names no sender.
+    if is_ours && count >= 0 && !from.is_null() && !from_len.is_null() {
+        *from_len = 0;
     }
-    let vector = iovec { iov_base: buffer, iov_len: len };
-    let ours = |socket: &_, progress: &mut _| {
-        scatter(socket, fd, (&vector, 1), flags, progress).inspect(|_| name_no_sender())
-    };
-    transfer((fd, In, flags), ours, real)
+    count
 }
 
 #[unsafe(no_mangle)]

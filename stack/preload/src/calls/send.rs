@@ -7,14 +7,13 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
-use super::{Quick, connections, fail, is_carried, passed, passing, quickly, slices, transfer};
-use crate::carrier::Carrier;
+use super::{connections, fail, is_carried, passing, slices, transfer, transfer_buffer};
 use crate::carrier::Direction::Out;
 use crate::guard::Outcome;
+use crate::real;
 use crate::socket::Socket;
 use crate::table::{self, Kind};
 use crate::transfer::{self as stream, Progress};
-use crate::{real, wait};
 
 #[inline(always)]
 unsafe fn gather(
@@ -36,31 +35,25 @@ unsafe fn from_buffer(
     flags: c_int,
     real: impl FnOnce() -> isize,
 ) -> isize {
-    let write = |_: &_, carrier: &dyn Carrier| {
-        let is_done = carrier.write_quickly(slice::from_raw_parts(buffer.cast(), len));
-        if is_done { len } else { 0 }
-    };
-    if flags & libc::MSG_OOB == 0 {
-        match quickly((fd, buffer, len), Out, write) {
-            Quick::Done(count) => {
-                wait::ThreadSpin::note_send();
-                return count;
-            }
-            Quick::ForKernel => return passed(fd, Out, real()),
-            Quick::Declined => {}
-        }
-    }
-    let vector = iovec { iov_base: buffer.cast_mut(), iov_len: len };
-    transfer(
-        (fd, Out, 0),
-        |socket, progress| gather(socket, fd, (&vector, 1), flags, progress),
+    transfer_buffer(
+        (fd, Out, flags & libc::MSG_OOB),
+        (buffer, len),
+        libc::MSG_OOB,
+        |socket, carrier| {
+            carrier.write(socket, fd, slice::from_raw_parts(buffer.cast(), len), flags)
+        },
+        #[inline(never)]
+        move |socket, progress| {
+            let vector = iovec { iov_base: buffer.cast_mut(), iov_len: len };
+            gather(socket, fd, (&vector, 1), flags, progress)
+        },
         real,
     )
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
-    from_buffer(fd, buffer, len, 0, || match table::kind(fd) {
+    from_buffer(fd, buffer, len, 0, move || match table::kind(fd) {
         // The stack wakes its thread this way, where no cancellation point may be.
         Kind::Private => libc::syscall(libc::SYS_write, fd, buffer, len) as isize,
         _ => real::write(fd, buffer, len),
@@ -74,7 +67,7 @@ unsafe extern "C-unwind" fn send(
     len: usize,
     flags: c_int,
 ) -> isize {
-    from_buffer(fd, buffer, len, flags, || real::send(fd, buffer, len, flags))
+    from_buffer(fd, buffer, len, flags, move || real::send(fd, buffer, len, flags))
 }
 
 #[unsafe(no_mangle)]
@@ -89,7 +82,7 @@ unsafe extern "C-unwind" fn sendto(
     if flags & libc::MSG_FASTOPEN != 0 && connections::forbids_tcp(fd, to, to_len) {
         return fail(libc::EOPNOTSUPP);
     }
-    from_buffer(fd, buffer, len, flags, || real::sendto(fd, buffer, len, flags, to, to_len))
+    from_buffer(fd, buffer, len, flags, move || real::sendto(fd, buffer, len, flags, to, to_len))
 }
 
 #[unsafe(no_mangle)]

@@ -24,8 +24,8 @@ pub use shadow::remove_marker;
 
 use crate::guard::{Outcome, Stop, lock};
 use crate::socket::Socket;
-use crate::wait::{Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due};
-use crate::{config, table};
+use crate::table;
+use crate::wait::{Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, pause};
 
 #[derive(Default)]
 pub struct Epoll {
@@ -238,7 +238,7 @@ impl Epoll {
             }
             if set.has_busy() && !deadline.is_immediate() {
                 drop(set);
-                let goes_on = spin.pause(config::get().recv_poll, deadline);
+                let goes_on = pause(&mut spin, deadline);
                 set = lock(&self.set);
                 if goes_on {
                     continue;

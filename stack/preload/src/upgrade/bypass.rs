@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::net::sockopt;
 use sdp_proto::upgrade::{Breach, Duty, Move, Reading, Signal};
-use sockets_direct::{Readiness, SdpStream};
+use sockets_direct::{Readiness, SdpStream, internal};
 
 use super::agent::Need;
 use super::control::{Arrival, Control};
@@ -53,7 +53,7 @@ pub struct Bypass {
 impl Bypass {
     pub fn new(tcp: OwnedFd, ends: Ends, [control, data]: [SdpStream; 2]) -> Self {
         // It fails only for a stream that is lost, which the next read reports.
-        let _ = data.set_send_window(WINDOW);
+        let _ = internal::set_send_window(&data, WINDOW);
         Self {
             state: Move::default(),
             ends,
@@ -107,7 +107,9 @@ impl Bypass {
                     self.state.handle(signal)?;
                     self.returned.extend(bytes);
                 }
-                Some(Arrival::End) => self.state.handle_loss(self.data.stream.peer_tally()),
+                Some(Arrival::End) => {
+                    self.state.handle_loss(internal::peer_bytes_consumed(&self.data.stream))
+                }
                 None => break,
             }
         }

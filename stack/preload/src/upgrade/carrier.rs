@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::Shutdown;
 use std::os::fd::RawFd;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::task::Waker;
 
 use sdp_proto::upgrade::{Reading, Writing};
@@ -29,16 +29,6 @@ impl Drop for Upgrade {
 }
 
 impl Upgrade {
-    /// For the common cases, in which the move stays as it is. With `None`, `work` has done nothing.
-    #[inline(always)]
-    fn steadily<T>(&self, work: impl FnOnce(&mut Bypass) -> Option<T>) -> Option<T> {
-        // Only the process that drives the move has a bypass, so there is nothing to claim.
-        if !self.0.has_bypass() {
-            return None;
-        }
-        work(lock(self.0.mutex()).bypass.as_mut()?)
-    }
-
     #[inline(never)]
     fn bypassed<T>(&self, work: impl FnOnce(&mut Bypass, &Ledger) -> T) -> Option<T> {
         if !self.0.has_bypass() {
@@ -47,78 +37,58 @@ impl Upgrade {
         self.0.with(|state| Some(work(state.bypass.as_mut()?, &state.ledger)))
     }
 
+    #[inline(always)]
+    fn claim_and_lock(&self) -> MutexGuard<'_, State> {
+        self.0.claim();
+        lock(self.0.mutex())
+    }
+
+    /// Runs a call that the fast path has declined, under the same lock.
     fn transfer(
         &self,
+        state: MutexGuard<State>,
         direction: Direction,
         work: impl FnOnce(&mut State) -> Option<Outcome<usize>>,
     ) -> Outcome<usize> {
-        self.0.claim();
-        self.0.with(|state| {
+        self.0.with_locked(state, |state| {
             let outcome = work(state).unwrap_or(Err(Stop::Kernel));
             state.in_kernel[direction as usize] += u32::from(outcome == Err(Stop::Kernel));
             outcome
         })
     }
-}
 
-/// At most the first `most` bytes of `slices`.
-fn shortened<'a>(slices: &'a [IoSlice], mut most: usize) -> SmallVec<[IoSlice<'a>; 4]> {
-    let shorten = |slice: &'a IoSlice| {
-        let len = slice.len().min(most);
-        most -= len;
-        (len > 0).then(|| IoSlice::new(&slice[..len]))
-    };
-    slices.iter().map_while(shorten).collect()
-}
-
-impl Carrier for Upgrade {
-    fn is_for_good(&self) -> bool {
-        true
+    #[inline(never)]
+    fn poll_in_general(&self, state: MutexGuard<State>, interest: Events) -> Events {
+        let poll = |state: &mut State| Some(state.bypass.as_mut()?.poll(&state.ledger, interest));
+        self.0.with_locked(state, poll).unwrap_or_default()
     }
 
-    fn read_quickly(&self, socket: &Socket, into: &mut [u8]) -> usize {
-        self.steadily(|bypass| Some(bypass.read_quickly(socket, into))).unwrap_or(0)
-    }
-
-    fn write_quickly(&self, from: &[u8]) -> bool {
-        self.steadily(|bypass| Some(bypass.write_quickly(from))) == Some(true)
-    }
-
-    fn leaves_to_kernel(&self, direction: Direction, len: usize) -> bool {
-        if self.0.has_bypass() || !self.0.is_claimed() {
-            return false;
-        }
-        let mut state = lock(self.0.mutex());
-        let is_plain =
-            state.bypass.is_none() && (direction == Direction::In || state.needs_no_ration(len));
-        state.in_kernel[direction as usize] += u32::from(is_plain);
-        is_plain
-    }
-
-    fn excuse(&self) -> Option<String> {
-        self.0.excuse()
-    }
-
-    fn recv(
+    #[inline(never)]
+    fn recv_in_general(
         &self,
+        state: MutexGuard<State>,
         socket: &Socket,
-        _: RawFd,
         into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Outcome<usize> {
-        self.transfer(Direction::In, |state| {
+        self.transfer(state, Direction::In, |state| {
             state.invite();
             let bypass = state.bypass.as_mut().filter(|_| flags & libc::MSG_OOB == 0)?;
             Some(bypass.recv(socket, &state.ledger, into, flags))
         })
     }
 
-    fn send(&self, socket: &Socket, fd: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
-        if flags & libc::MSG_OOB != 0 {
-            self.0.pin("it carries urgent data");
-        }
+    #[inline(never)]
+    fn send_in_general(
+        &self,
+        state: MutexGuard<State>,
+        socket: &Socket,
+        fd: RawFd,
+        from: &[IoSlice],
+        flags: c_int,
+    ) -> Outcome<usize> {
         let mut ration = None;
-        let outcome = self.transfer(Direction::Out, |state| {
+        let outcome = self.transfer(state, Direction::Out, |state| {
             if let Some(bypass) = &mut state.bypass
                 && bypass.state.writing() == Writing::Invited
                 && state.in_kernel[Direction::Out as usize] == 0
@@ -140,6 +110,57 @@ impl Carrier for Upgrade {
         self.0.passed(socket, Direction::Out, sent.unwrap_or(0));
         sent
     }
+}
+
+/// At most the first `most` bytes of `slices`.
+fn shortened<'a>(slices: &'a [IoSlice], mut most: usize) -> SmallVec<[IoSlice<'a>; 4]> {
+    let shorten = |slice: &'a IoSlice| {
+        let len = slice.len().min(most);
+        most -= len;
+        (len > 0).then(|| IoSlice::new(&slice[..len]))
+    };
+    slices.iter().map_while(shorten).collect()
+}
+
+impl Carrier for Upgrade {
+    fn is_for_good(&self) -> bool {
+        true
+    }
+
+    fn excuse(&self) -> Option<String> {
+        self.0.excuse()
+    }
+
+    #[inline(always)]
+    fn recv(
+        &self,
+        socket: &Socket,
+        _: RawFd,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Outcome<usize> {
+        let mut state = self.claim_and_lock();
+        if let Some(bypass) = &mut state.bypass
+            && let Some(outcome) = bypass.recv_fast(socket, into, flags)
+        {
+            return outcome;
+        }
+        self.recv_in_general(state, socket, into, flags)
+    }
+
+    #[inline(always)]
+    fn send(&self, socket: &Socket, fd: RawFd, from: &[IoSlice], flags: c_int) -> Outcome<usize> {
+        if flags & libc::MSG_OOB != 0 {
+            self.0.pin("it carries urgent data");
+        }
+        let mut state = self.claim_and_lock();
+        if let Some(bypass) = &mut state.bypass
+            && let Some(outcome) = bypass.send_fast(socket, from)
+        {
+            return outcome;
+        }
+        self.send_in_general(state, socket, fd, from, flags)
+    }
 
     fn splits(&self, fd: RawFd, len: usize) -> bool {
         self.0.claim();
@@ -156,9 +177,16 @@ impl Carrier for Upgrade {
     }
 
     fn poll(&self, _: &Socket, interest: Events) -> Events {
-        self.steadily(|bypass| bypass.poll_quickly(interest))
-            .or_else(|| self.bypassed(|bypass, ledger| bypass.poll(ledger, interest)))
-            .unwrap_or_default()
+        if !self.0.has_bypass() {
+            return Events::empty();
+        }
+        let state = lock(self.0.mutex());
+        if let Some(bypass) = &state.bypass
+            && let Some(events) = bypass.poll_fast(interest)
+        {
+            return events;
+        }
+        self.poll_in_general(state, interest)
     }
 
     fn arm(&self, _: &Socket, interest: Events, waker: &Waker) -> Events {

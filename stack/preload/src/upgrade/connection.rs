@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::{Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -114,7 +114,16 @@ impl Connection {
     /// Runs `work` under the lock, and then tells pollers of what has changed.
     #[inline]
     pub(super) fn with<T>(self: &Arc<Self>, work: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = lock(&self.state);
+        self.with_locked(lock(&self.state), work)
+    }
+
+    /// As [`with`](Self::with), for a caller that has taken the lock.
+    #[inline]
+    pub(super) fn with_locked<T>(
+        self: &Arc<Self>,
+        mut state: MutexGuard<State>,
+        work: impl FnOnce(&mut State) -> T,
+    ) -> T {
         let before = state.phase();
         let outcome = work(&mut state);
         state.review_brake();
@@ -339,7 +348,7 @@ impl State {
     }
 
     #[inline]
-    pub(super) fn needs_no_ration(&self, len: usize) -> bool {
+    fn needs_no_ration(&self, len: usize) -> bool {
         self.brake == Brake::Off || self.carried().saturating_add(len as u64) <= PIECE || len == 0
     }
 

@@ -8,7 +8,7 @@ use std::task::Waker;
 use libc::MSG_PEEK;
 use sdp_proto::upgrade::{Reading, Writing};
 use smallvec::SmallVec;
-use sockets_direct::Readiness;
+use sockets_direct::{Readiness, internal};
 
 use super::bypass::Bypass;
 use super::ledger::Ledger;
@@ -48,28 +48,36 @@ impl Bypass {
         Ok(())
     }
 
-    /// See [`Carrier::read_quickly`]. Like the next two, it leaves the move as it is.
+    /// The fast path of `recv`. Like those of `send` and `poll`, it leaves the move's phase as it is,
+    /// and gives `None` if the call may have to change it.
     #[inline(always)]
-    pub fn read_quickly(&mut self, socket: &Socket, into: &mut [u8]) -> usize {
-        if !self.is_steady() {
-            return 0;
-        }
-        let len = self.data.read_quickly(socket, into);
-        self.note_read(len)
+    pub fn recv_fast(
+        &mut self,
+        socket: &Socket,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Option<Outcome<usize>> {
+        let is_plain = self.is_steady() && flags & libc::MSG_OOB == 0 && !into.is_empty();
+        if is_plain { self.recv_on_sdp(socket, into, flags) } else { None }
     }
 
     #[inline(always)]
-    pub fn write_quickly(&mut self, from: &[u8]) -> bool {
-        let is_done = self.state.writing() == Writing::Sdp && self.data.write_quickly(from);
-        if is_done {
-            self.state.wrote(from.len());
+    pub fn send_fast(&mut self, socket: &Socket, from: &[IoSlice]) -> Option<Outcome<usize>> {
+        if self.state.writing() != Writing::Sdp {
+            return None;
         }
-        is_done
+        match self.data.send(socket, self.tcp().as_raw_fd(), from, 0) {
+            Ok(len) => {
+                self.state.wrote(len);
+                Some(Ok(len))
+            }
+            Err(stop) => (stop == AGAIN).then_some(Err(AGAIN)),
+        }
     }
 
     /// `None` unless only input is asked about, and nothing else is to be said.
     #[inline(always)]
-    pub fn poll_quickly(&self, interest: Events) -> Option<Events> {
+    pub fn poll_fast(&self, interest: Events) -> Option<Events> {
         if interest.intersects(Events::OUT) || !self.is_steady() || self.state.peer_has_finished() {
             return None;
         }
@@ -84,13 +92,6 @@ impl Bypass {
         self.state.reading() == Reading::Sdp && !self.is_read_shut
     }
 
-    #[inline(always)]
-    fn note_read(&mut self, len: usize) -> usize {
-        self.read += len as u64;
-        self.data.stream.set_tally(self.read);
-        len
-    }
-
     pub fn recv(
         &mut self,
         socket: &Socket,
@@ -102,7 +103,7 @@ impl Bypass {
             let outcome = match self.state.reading() {
                 Reading::Tcp => return Err(Stop::Kernel),
                 _ if into.is_empty() => return Ok(0),
-                Reading::Sdp => self.recv_on_sdp(socket, into, flags),
+                Reading::Sdp => self.recv_or_end(socket, into, flags),
                 Reading::Watchful => self.recv_watchfully(ledger, into, flags),
                 Reading::Prefix(left) => Some(self.recv_prefix(socket, ledger, left, into, flags)),
                 Reading::Ended => return Ok(0),
@@ -119,7 +120,7 @@ impl Bypass {
     }
 
     /// `None` once the data stream has ended.
-    #[inline]
+    #[inline(always)]
     fn recv_on_sdp(
         &mut self,
         socket: &Socket,
@@ -127,13 +128,28 @@ impl Bypass {
         flags: c_int,
     ) -> Option<Outcome<usize>> {
         match self.data.recv(socket, self.tcp().as_raw_fd(), into, flags & MSG_PEEK) {
-            Ok(len @ 1..) if flags & MSG_PEEK == 0 => Some(Ok(self.note_read(len))),
-            outcome @ (Ok(1..) | Err(AGAIN)) => Some(outcome),
-            _ => {
-                self.note_end(self.data.stream.peek(&mut [0]));
-                None
+            Ok(len @ 1..) if flags & MSG_PEEK == 0 => {
+                self.read += len as u64;
+                internal::set_bytes_consumed(&self.data.stream, self.read);
+                Some(Ok(len))
             }
+            outcome @ (Ok(1..) | Err(AGAIN)) => Some(outcome),
+            _ => None,
         }
+    }
+
+    /// As [`recv_on_sdp`](Self::recv_on_sdp), and tells the move of an end.
+    fn recv_or_end(
+        &mut self,
+        socket: &Socket,
+        into: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Option<Outcome<usize>> {
+        let outcome = self.recv_on_sdp(socket, into, flags);
+        if outcome.is_none() {
+            self.note_end(self.data.stream.peek(&mut [0]));
+        }
+        outcome
     }
 
     /// `None` if it is no longer the way to read.
@@ -177,7 +193,7 @@ impl Bypass {
         }
         // A program that peeks would otherwise never see past the switch.
         let mut rest = limited(into, len, u64::MAX);
-        let more = if rest.is_empty() { None } else { self.recv_on_sdp(socket, &mut rest, flags) };
+        let more = if rest.is_empty() { None } else { self.recv_or_end(socket, &mut rest, flags) };
         self.advance(ledger);
         Ok(len + more.and_then(Result::ok).unwrap_or(0))
     }
@@ -198,18 +214,13 @@ impl Bypass {
         Ok(len)
     }
 
-    #[inline]
     pub fn send(&mut self, socket: &Socket, ledger: &Ledger, from: &[IoSlice]) -> Outcome<usize> {
+        if let Some(outcome) = self.send_fast(socket, from) {
+            return outcome;
+        }
         if self.state.writing() == Writing::Sdp {
-            match self.data.send(socket, self.tcp().as_raw_fd(), from, 0) {
-                Ok(len) => {
-                    self.state.wrote(len);
-                    return Ok(len);
-                }
-                Err(AGAIN) => return Err(AGAIN),
-                // The control stream says why, now or in a moment.
-                Err(_) => self.advance(ledger),
-            }
+            // The data stream has failed. The control stream says why, now or in a moment.
+            self.advance(ledger);
         }
         match self.state.writing() {
             Writing::Tcp | Writing::Invited => Err(Stop::Kernel),

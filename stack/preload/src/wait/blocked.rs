@@ -3,9 +3,8 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use super::{Deadline, ThreadSpin, cancel, poll};
+use super::{Deadline, ThreadSpin, cancel, pause, poll};
 use crate::carrier::Direction;
-use crate::config;
 use crate::guard::{AGAIN, Outcome, Stop};
 use crate::signals::{self, Caught};
 use crate::socket::Socket;
@@ -61,7 +60,7 @@ impl<'a> Blocked<'a> {
         }
         cancel::check()?;
         let deadline = deadline.get_or_insert_with(from_kernel);
-        if self.spins == Some(true) && self.spin.pause(config::get().recv_poll, deadline) {
+        if self.spins == Some(true) && pause(&mut self.spin, deadline) {
             return Ok(());
         }
         if deadline.has_passed() {

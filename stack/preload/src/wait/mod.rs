@@ -16,6 +16,7 @@ use sockets_direct::internal::{KernelPacer, Parker};
 pub use blocked::Blocked;
 pub use sockets_direct::internal::{Deadline, ThreadSpin};
 
+use crate::config;
 use crate::guard::{Outcome, Stop};
 use crate::signals::{self, Caught};
 
@@ -61,7 +62,21 @@ impl Sleep {
 }
 
 thread_local! {
+    static WAITS_SINCE_SEND: Cell<u32> = const { Cell::new(0) };
     static PACER: Cell<KernelPacer> = const { Cell::new(KernelPacer::ADAPTIVE) };
+}
+
+/// Pauses before the next poll. False once it is time to sleep.
+#[inline]
+pub fn pause(spin: &mut ThreadSpin, deadline: &mut Deadline) -> bool {
+    let count_wait = || WAITS_SINCE_SEND.replace(WAITS_SINCE_SEND.get().saturating_add(1));
+    spin.pause(config::get().recv_poll, deadline, count_wait)
+}
+
+/// This thread awaits a reply rather than a stream, so its next spin gives the peer no head start.
+#[inline]
+pub fn note_send() {
+    WAITS_SINCE_SEND.set(0);
 }
 
 /// Whether fairness needs a system call now, although user space may have enough to report.

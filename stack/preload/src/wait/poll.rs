@@ -7,12 +7,12 @@ use std::time::Duration;
 use libc::{pollfd, sigset_t};
 use smallvec::SmallVec;
 
-use super::{Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, note_kernel};
+use super::{Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, note_kernel, pause};
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
+use crate::signals;
 use crate::socket::{SharedCarrier, Socket};
-use crate::table::{self, Kind};
-use crate::{config, signals};
+use crate::table::{self, Kind, SocketSlot};
 
 pub type PollFds = SmallVec<[pollfd; 16]>;
 
@@ -65,7 +65,7 @@ fn look(fds: &mut [pollfd], is_first: bool) -> Look {
 impl Look {
     #[inline(never)]
     fn ask_carrier(&mut self, fd: RawFd, interest: Events) -> Outcome<Events> {
-        table::with_socket_briefly(fd, |socket| {
+        SocketSlot::of(fd).ok_or(Stop::Kernel)?.hold(|socket| {
             socket.carried(|carrier| {
                 let events = carrier.poll(socket, interest);
                 self.rewards_spinning |= carrier.rewards_spinning();
@@ -119,10 +119,7 @@ pub fn poll(
             }
             Call::Answered => return Ok(ready),
         }
-        if ready > 0
-            || (rewards_spinning
-                && !deadline.is_immediate()
-                && spin.pause(config::get().recv_poll, deadline))
+        if ready > 0 || (rewards_spinning && !deadline.is_immediate() && pause(&mut spin, deadline))
         {
             if (needs_kernel || (mask.is_some() && ready == 0)) && kernel_is_due() {
                 ask_kernel(fds, mask.filter(|_| ready == 0))?;

@@ -150,16 +150,17 @@ impl<T> Poller<T> {
     where
         T: Pollable<Context>,
     {
-        let (mut count, mut left) = (0, self.busy.len());
-        while left > 0 && count < most {
-            left -= 1;
-            if left >= PREFETCH_AHEAD
-                && let Some(later) = slot_of(&mut self.slots, self.busy[PREFETCH_AHEAD])
+        let (mut count, mut index) = (0, 0);
+        while let Some(&key) = self.busy.get(index) {
+            if count == most {
+                self.busy.rotate_left(index);
+                break;
+            }
+            if let Some(&later) = self.busy.get(index + PREFETCH_AHEAD)
+                && let Some(later) = slot_of(&mut self.slots, later)
             {
                 later.source.prefetch();
             }
-            // The key stays on the list during `poll`, which may panic.
-            let key = self.busy[0];
             let stays = match slot_of(&mut self.slots, key) {
                 None => false,
                 Some(slot) => match poll(key, &mut slot.source, count) {
@@ -180,11 +181,10 @@ impl<T> Poller<T> {
                     Polled::Idle | Polled::Dormant => !slot.arm(key, context),
                 },
             };
-            if !stays {
-                self.busy.pop_front();
-            } else if self.busy.len() > 1 {
-                self.busy.pop_front();
-                self.busy.push_back(key);
+            if stays {
+                index += 1;
+            } else {
+                self.busy.swap_remove_back(index);
             }
         }
         count
