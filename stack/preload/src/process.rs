@@ -126,7 +126,9 @@ extern "C" fn in_child() {
     finish(|fork| {
         // SAFETY: a child has one thread, and `prepare` found it outside the library.
         unsafe { table::forked() };
-        sockets_direct::internal::note_fork();
+        // Parkers exist before the stack has registered its own hook. That hook repeats the call,
+        // which is harmless, since nothing is made in between.
+        sdp_fabric::forget_after_fork();
         fork.hooks.iter().for_each(|hooks| run(hooks.child));
         upgrade::after_fork(&fork.movable);
         fork.sockets.iter().filter_map(|socket| socket.carrier()).for_each(|c| c.forked());

@@ -5,7 +5,7 @@ use std::io;
 pub use sdp_fabric::without_signals;
 
 pub use crate::poller::{Event, EventSet, Inbox, KernelPacer, Key, Pollable, Polled, Poller};
-pub use crate::runtime::parker::{Parker, note_fork};
+pub use crate::runtime::parker::Parker;
 pub use crate::spin::{Deadline, ThreadSpin};
 use crate::stream::SdpStream;
 

@@ -73,7 +73,6 @@ pub(crate) fn inherited() -> io::Error {
 extern "C" fn forget_parent() {
     BACKGROUND.store(ptr::null_mut(), Relaxed);
     STARTING.store(false, Relaxed);
-    crate::runtime::parker::note_fork();
     survey::close_in_child();
     sdp_fabric::forget_after_fork();
     fork::in_child();

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use sdp_fabric::ForkGeneration;
+
 use super::Connection;
-use crate::runtime::parker::fork_generation;
 
 /// A stream's event descriptor, for the caller's own poller to watch.
 ///
@@ -20,13 +21,18 @@ pub struct EventClaim {
     fd: RawFd,
     hung_up: AtomicBool,
     /// A forked child starts with no claims, so it has none to release.
-    generation: u32,
+    generation: ForkGeneration,
 }
 
 impl EventClaim {
     /// Takes charge of a claim on `fd` that `connection` has already counted.
     pub(crate) fn new(connection: Arc<Connection>, fd: RawFd) -> Self {
-        Self { connection, fd, hung_up: AtomicBool::new(false), generation: fork_generation() }
+        Self {
+            connection,
+            fd,
+            hung_up: AtomicBool::new(false),
+            generation: ForkGeneration::current(),
+        }
     }
 
     pub(crate) fn connection(&self) -> &Connection {
@@ -64,7 +70,7 @@ impl AsRawFd for EventClaim {
 
 impl Drop for EventClaim {
     fn drop(&mut self) {
-        if self.generation == fork_generation() {
+        if !self.generation.is_inherited() {
             self.connection.release_event_fd();
         }
     }

@@ -5,13 +5,12 @@ mod flag;
 use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::task::Wake;
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
+use sdp_fabric::ForkGeneration;
 use sdp_fabric::descriptors::place;
 
 pub use flag::ParkFlag;
@@ -42,17 +41,6 @@ impl AsFd for EventFd {
     }
 }
 
-static FORKS: AtomicU32 = AtomicU32::new(0);
-
-/// Call in a forked child.
-pub fn note_fork() {
-    FORKS.fetch_add(1, Relaxed);
-}
-
-pub(crate) fn fork_generation() -> u32 {
-    FORKS.load(Relaxed)
-}
-
 /// The descriptor by which other threads wake one thread.
 ///
 /// The thread calls [`park`](Self::park), hands the parker out as a waker, looks for work once
@@ -61,7 +49,7 @@ pub struct Parker {
     event_fd: EventFd,
     flag: ParkFlag,
     /// A forked child must not use its parent's descriptor: either could drain the other's wake-up.
-    generation: u32,
+    generation: ForkGeneration,
 }
 
 /// A thread's own reference to its parker.
@@ -88,7 +76,7 @@ impl Parker {
     /// The calling thread's parker. `None` if no descriptor can be had for it.
     pub fn current() -> Option<Arc<Self>> {
         let get = |current: &RefCell<Current>| {
-            let (known, generation) = (&mut current.borrow_mut().0, fork_generation());
+            let (known, generation) = (&mut current.borrow_mut().0, ForkGeneration::current());
             if known.as_ref().is_none_or(|parker| parker.generation != generation) {
                 let (event_fd, flag) = (EventFd::new().ok()?, ParkFlag::default());
                 *known = Some(Arc::new(Self { event_fd, flag, generation }));
@@ -132,7 +120,7 @@ impl Wake for Parker {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if self.flag.unpark() && self.generation == fork_generation() {
+        if self.flag.unpark() && !self.generation.is_inherited() {
             self.event_fd.notify();
         }
     }
