@@ -106,7 +106,8 @@ pub trait Carrier: Any + Send + Sync {
         Err(Stop::Kernel)
     }
 
-    /// `recv` for one buffer and no flags. It is compiled for each carrier, and so is cheaper to call.
+    /// `recv` for one buffer and no flags. It is compiled for each carrier, and so is cheaper to
+    /// call.
     fn read(&self, socket: &Socket, fd: RawFd, into: &mut [u8]) -> Outcome<usize> {
         self.recv(socket, fd, &mut [IoSliceMut::new(into)], 0)
     }
@@ -145,11 +146,11 @@ pub trait Carrier: Any + Send + Sync {
 
     /// A descriptor that becomes readable when armed wakers may be due. After a change, call
     /// [`Socket::rerouted`].
-    fn doorbell(&self) -> Option<RawFd> {
+    fn event_fd(&self) -> Option<RawFd> {
         None
     }
 
-    fn answer_doorbell(&self, _hung_up: bool) {}
+    fn drain_event_fd(&self, _hung_up: bool) {}
 
     /// A count that changes whenever an edge-triggered poller should hear of input again. `waker`
     /// is woken at its next change.
@@ -189,7 +190,7 @@ pub trait Carrier: Any + Send + Sync {
     fn closing(&self, _: &Socket, _fd: RawFd) {}
 
     /// Why the kernel's socket is what carries the bytes.
-    fn excuse(&self) -> Option<String> {
+    fn fallback_reason(&self) -> Option<String> {
         None
     }
 

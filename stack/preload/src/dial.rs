@@ -63,7 +63,7 @@ fn note_fallback(socket: &Socket, to: SocketAddr, error: &io::Error) {
         io::ErrorKind::ConnectionRefused => "no SDP listener answered".into(),
         _ => error.to_string(),
     };
-    report::join_survey();
+    report::join_diag();
     report::note_tcp(socket, Role::Client, to, &reason);
 }
 

@@ -57,7 +57,7 @@ impl Link {
 
     /// For a non-blocking stream that takes no options from the kernel's socket.
     pub fn plain(stream: SdpStream) -> Self {
-        report::join_survey();
+        report::join_diag();
         Self { stream, claim: ArcSwapOption::empty() }
     }
 
@@ -124,7 +124,7 @@ impl Carrier for Link {
             [only] => stream.read(only),
             _ => stream.read_vectored(into),
         };
-        socket.note_backlog(|| internal::readable_hint(stream));
+        socket.note_readable(|| internal::readable_hint(stream));
         Ok(outcome?)
     }
 
@@ -167,7 +167,7 @@ impl Carrier for Link {
         true
     }
 
-    fn doorbell(&self) -> Option<RawFd> {
+    fn event_fd(&self) -> Option<RawFd> {
         if self.claim.load().is_none() {
             self.claim.store(Some(Arc::new(self.stream.claim_event_fd().ok()??)));
         }
@@ -178,7 +178,7 @@ impl Carrier for Link {
             .map(|claim| claim.as_raw_fd())
     }
 
-    fn answer_doorbell(&self, hung_up: bool) {
+    fn drain_event_fd(&self, hung_up: bool) {
         if let Some(claim) = &*self.claim.load() {
             claim.drain(hung_up);
         }

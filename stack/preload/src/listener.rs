@@ -59,11 +59,11 @@ pub fn listen_natively(socket: &Socket, fd: RawFd, backlog: c_int) -> Outcome<()
 pub fn listen_on_both(socket: &Socket, fd: RawFd, backlog: c_int) -> Outcome<()> {
     net::listen(borrow(fd), backlog)?;
     let local = kernel::local_addr(fd)?;
-    report::join_survey();
+    report::join_diag();
     if let Err(error) = open(socket, fd, local, backlog, true) {
-        let excuse = format!("cannot listen on {local} with SDP: {error}");
-        log::write(Level::Warning, &excuse);
-        socket.notes(|notes| notes.excuse = Some(excuse.into()));
+        let fallback_reason = format!("cannot listen on {local} with SDP: {error}");
+        log::write(Level::Warning, &fallback_reason);
+        socket.notes(|notes| notes.fallback_reason = Some(fallback_reason.into()));
     }
     Ok(())
 }

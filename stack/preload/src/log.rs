@@ -48,7 +48,7 @@ pub fn write(level: Level, message: impl Display) {
     match &config::get().log.destination {
         Destination::Stderr => to_stderr(message),
         // The C library would note a descriptor of the child's in the parent's memory.
-        Destination::Syslog if process::is_borrowed() => {}
+        Destination::Syslog if process::in_vfork_child() => {}
         Destination::Syslog => {
             let priority = match level {
                 Level::Error => libc::LOG_ERR,

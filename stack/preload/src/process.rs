@@ -50,7 +50,7 @@ pub fn id() -> i32 {
 }
 
 /// True after `vfork`, where the memory is still the parent's but the descriptors are not.
-pub fn is_borrowed() -> bool {
+pub fn in_vfork_child() -> bool {
     let known = PID.load(Relaxed);
     known != 0 && known != pid()
 }

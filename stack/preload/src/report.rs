@@ -45,30 +45,34 @@ pub fn is_wanted() -> bool {
 
 /// Records a connection that stays on TCP for good.
 pub fn note_tcp(socket: &Socket, role: Role, server: SocketAddr, reason: &str) {
-    socket.notes(|notes| notes.excuse = Some(reason.into()));
+    socket.notes(|notes| notes.fallback_reason = Some(reason.into()));
     note(role, server, Route::Tcp(reason));
 }
 
 /// Has `sdp stat` list this process's TCP connections too. That takes the stack's thread, so call
 /// it only where that is needed anyway.
-pub fn join_survey() {
+pub fn join_diag() {
     let _ = survey::also_report(|| table::sockets().iter().filter_map(|s| on_tcp(s)).collect());
 }
 
 /// A program that was started for a report is worth that thread.
-pub fn join_survey_if_watched() {
+pub fn join_diag_if_watched() {
     if FILE.get().is_some() {
-        join_survey();
+        join_diag();
     }
 }
 
 fn on_tcp(socket: &Socket) -> Option<survey::Socket> {
-    let excuse = match socket.carrier() {
-        Some(carrier) => carrier.excuse(),
-        None => socket.notes(|notes| Some(notes.excuse.as_deref()?.into())),
+    let fallback_reason = match socket.carrier() {
+        Some(carrier) => carrier.fallback_reason(),
+        None => socket.notes(|notes| Some(notes.fallback_reason.as_deref()?.into())),
     }?;
     let fd = socket.descriptor().filter(|_| socket.kernel_events().is_all())?;
-    Some(survey::Socket::on_tcp(kernel::local_addr(fd).ok()?, kernel::peer_addr(fd)?, excuse))
+    Some(survey::Socket::on_tcp(
+        kernel::local_addr(fd).ok()?,
+        kernel::peer_addr(fd)?,
+        fallback_reason,
+    ))
 }
 
 /// Records one connection. `server` is the address that was connected to, or listened on.

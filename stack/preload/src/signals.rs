@@ -52,7 +52,7 @@ pub struct Deferred {
     /// The mask of a `ppoll` or its like that a signal has ended.
     call_mask: Cell<Option<sigset_t>>,
     /// The timespec of the coming sleep. A signal just before that sleep sets it to zero.
-    nap: [AtomicI64; 2],
+    timeout: [AtomicI64; 2],
 }
 
 impl Deferred {
@@ -62,7 +62,7 @@ impl Deferred {
             interrupting: AtomicU64::new(0),
             blocked: AtomicU64::new(0),
             call_mask: Cell::new(None),
-            nap: [AtomicI64::new(0), AtomicI64::new(0)],
+            timeout: [AtomicI64::new(0), AtomicI64::new(0)],
         }
     }
 
@@ -134,7 +134,7 @@ unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: &mut libc::ucontex
         deferred
             .interrupting
             .fetch_or(if flags & libc::SA_RESTART == 0 { bit } else { 0 }, Relaxed);
-        deferred.nap.iter().for_each(|part| part.store(0, Relaxed));
+        deferred.timeout.iter().for_each(|part| part.store(0, Relaxed));
     });
     guard::set_errno(errno);
 }
@@ -179,22 +179,29 @@ pub fn caught(mask: Option<&sigset_t>) -> Caught {
 /// `ppoll`, which also ends for a signal that was deferred before it began.
 pub fn poll_unless_caught(
     fds: &mut [pollfd],
-    nap: Option<Duration>,
+    timeout: Option<Duration>,
     mask: Option<&sigset_t>,
 ) -> rustix::io::Result<()> {
     THREAD.with(|thread| {
-        let (deferred, nap) = (&thread.signals, nap.unwrap_or(Duration::MAX));
-        deferred.nap[0].store(nap.as_secs().min(i32::MAX as u64) as i64, Relaxed);
-        deferred.nap[1].store(nap.subsec_nanos().into(), Relaxed);
+        let (deferred, timeout) = (&thread.signals, timeout.unwrap_or(Duration::MAX));
+        deferred.timeout[0].store(timeout.as_secs().min(i32::MAX as u64) as i64, Relaxed);
+        deferred.timeout[1].store(timeout.subsec_nanos().into(), Relaxed);
         std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
         if deferred.caught_despite(mask) != 0 {
-            deferred.nap.iter().for_each(|part| part.store(0, Relaxed));
+            deferred.timeout.iter().for_each(|part| part.store(0, Relaxed));
         }
-        let (nap, mask) = (deferred.nap.as_ptr(), mask.map_or(ptr::null(), ptr::from_ref));
-        // SAFETY: each pointer is live, and `nap` is laid out as a timespec. The C library's `ppoll`
-        // would copy that, and would be a cancellation point.
+        let (timeout, mask) = (deferred.timeout.as_ptr(), mask.map_or(ptr::null(), ptr::from_ref));
+        // SAFETY: each pointer is live, and `timeout` is laid out as a timespec. The C library's
+        // `ppoll` would copy that, and would be a cancellation point.
         let status = unsafe {
-            libc::syscall(libc::SYS_ppoll, fds.as_mut_ptr(), fds.len(), nap, mask, size_of::<u64>())
+            libc::syscall(
+                libc::SYS_ppoll,
+                fds.as_mut_ptr(),
+                fds.len(),
+                timeout,
+                mask,
+                size_of::<u64>(),
+            )
         };
         match guard::errno() {
             code if status < 0 && code != libc::EINTR => {
@@ -215,7 +222,7 @@ pub fn exchange(signal: c_int, mut new: Option<libc::sigaction>) -> Option<libc:
     let before = record.map(|old| (old.handler.load(Acquire), old.takes_info.load(Relaxed)));
     if let (Some(record), Some(new)) = (record, &mut new)
         && ![libc::SIG_DFL, libc::SIG_IGN, wrapper_address()].contains(&new.sa_sigaction)
-        && !process::is_borrowed()
+        && !process::in_vfork_child()
     {
         record.takes_info.store(new.sa_flags & libc::SA_SIGINFO != 0, Relaxed);
         record.handler.store(new.sa_sigaction, Release);

@@ -55,7 +55,7 @@ pub struct Notes {
     /// The rule under which it listens or has connected.
     pub rule: Option<Use>,
     /// Why it does not use SDP.
-    pub excuse: Option<Arc<str>>,
+    pub fallback_reason: Option<Arc<str>>,
     /// Why it may never move from TCP.
     pub needs_kernel: Option<&'static str>,
     /// SDP_ZCOPY_THRESH.
@@ -134,7 +134,7 @@ impl Socket {
 
     /// Makes every epoll set and every sleeping thread look again at where its events come from.
     pub fn rerouted(&self) {
-        self.note_backlog(|| false);
+        self.note_readable(|| false);
         let state = lock(&self.state);
         if state.watches.is_empty() && state.sleepers.is_empty() {
             return;
@@ -147,11 +147,11 @@ impl Socket {
 
     /// Call after each read, so that a poll for input need not ask the carrier while bytes are left.
     #[inline(always)]
-    pub fn note_backlog(&self, has_backlog: impl Fn() -> bool) {
-        let (home, is_left) = (self.home.load(Relaxed), has_backlog());
+    pub fn note_readable(&self, is_readable: impl Fn() -> bool) {
+        let (home, is_left) = (self.home.load(Relaxed), is_readable());
         // Another thread may have read the rest meanwhile, and have found nothing to change.
-        if table::set_backlog(home, self, is_left) && is_left && !has_backlog() {
-            table::set_backlog(home, self, false);
+        if table::set_readable_hint(home, self, is_left) && is_left && !is_readable() {
+            table::set_readable_hint(home, self, false);
         }
     }
 
@@ -186,7 +186,7 @@ impl Socket {
     }
 
     pub fn mark_shared(&self) {
-        self.note_backlog(|| false);
+        self.note_readable(|| false);
         self.shared.store(true, Relaxed);
     }
 

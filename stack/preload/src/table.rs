@@ -41,7 +41,7 @@ struct Slot {
     /// The entry's socket, which a brief call holds locked: that is cheaper than a copy.
     socket: SpinMutex<Option<Arc<Socket>>>,
     /// The address of the entry's socket, plus one while that is known to have bytes to read.
-    backlog: AtomicUsize,
+    hint: AtomicUsize,
 }
 
 impl Slot {
@@ -49,7 +49,7 @@ impl Slot {
     fn fill(&self, kind: Kind, entry: Option<Entry>) -> Option<Entry> {
         let socket = if let Some(Entry::Socket(s)) = &entry { Some(s.clone()) } else { None };
         let mut lent = acquire(&self.socket);
-        self.backlog.store(socket.as_ref().map_or(0, |socket| Arc::as_ptr(socket).addr()), SeqCst);
+        self.hint.store(socket.as_ref().map_or(0, |socket| Arc::as_ptr(socket).addr()), SeqCst);
         let old = mem::replace(&mut *acquire(&self.entry), entry);
         *lent = socket;
         self.kind.store(kind as u8, Release);
@@ -124,17 +124,17 @@ pub fn is_tracked(fd: RawFd) -> bool {
 }
 
 #[inline(always)]
-pub fn has_backlog(fd: RawFd) -> bool {
-    slot(fd).is_some_and(|slot| slot.backlog.load(Relaxed) & 1 == 1)
+pub fn readable_hint(fd: RawFd) -> bool {
+    slot(fd).is_some_and(|slot| slot.hint.load(Relaxed) & 1 == 1)
 }
 
 /// True if that is a change, which it never is unless `fd` still stands for `socket`.
 #[inline(always)]
-pub fn set_backlog(fd: RawFd, socket: &Socket, has_backlog: bool) -> bool {
-    let new = ptr::from_ref(socket).addr() | usize::from(has_backlog);
-    slot(fd).is_some_and(|Slot { backlog, .. }| {
-        backlog.load(Relaxed) == new ^ 1
-            && backlog.compare_exchange(new ^ 1, new, SeqCst, Relaxed).is_ok()
+pub fn set_readable_hint(fd: RawFd, socket: &Socket, is_readable: bool) -> bool {
+    let new = ptr::from_ref(socket).addr() | usize::from(is_readable);
+    slot(fd).is_some_and(|Slot { hint, .. }| {
+        hint.load(Relaxed) == new ^ 1
+            && hint.compare_exchange(new ^ 1, new, SeqCst, Relaxed).is_ok()
     })
 }
 

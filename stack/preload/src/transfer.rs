@@ -16,7 +16,7 @@ use crate::wait::{Blocked, Deadline, check_interruptions, note_send, poll};
 
 /// The most that a stream shows of its unread bytes.
 const LONGEST_PEEK: usize = 256 << 10;
-const PEEK_NAP: Duration = Duration::from_millis(1);
+const PEEK_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What a call keeps when it is restarted.
 #[derive(Default)]
@@ -136,7 +136,7 @@ fn peek_all(
         deadline.get_or_insert_with(|| Deadline::after(socket.timeout(fd, Direction::In)));
     let mut goes_on = !socket.is_nonblocking(fd);
     while goes_on && len < wanted {
-        let endings = poll::sleep_on(socket, fd, Events::RDHUP | Events::PRI, Some(PEEK_NAP));
+        let endings = poll::sleep_on(socket, fd, Events::RDHUP | Events::PRI, Some(PEEK_INTERVAL));
         goes_on = endings == Ok(Events::empty())
             && check_interruptions(None).is_ok()
             && !deadline.has_passed();

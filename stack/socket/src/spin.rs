@@ -24,15 +24,15 @@ const FORGIVEN_MISSES: u32 = 2;
 /// With 256 sleeps between tries, spins that always miss add a fraction of a microsecond to each.
 const MAX_BACKOFF: u32 = 8;
 
-/// Each look at a line that the peer is about to write costs the peer a cache miss. So in a stream
-/// the faster end gives the other a head start, and they work in batches. It doubles, up to 4 us,
-/// only while messages come faster than that, so a sparse stream is not delayed.
+/// Each poll of a cache line that the peer is about to write costs the peer a cache miss. So in a
+/// stream the faster end gives the other a head start, and they work in batches. The head start
+/// doubles, up to 4 us, only while messages come faster than that, so a sparse stream is not delayed.
 const HEAD_START: Duration = Duration::from_nanos(500);
 const MAX_DOUBLINGS: u32 = 3;
 
-/// A look that comes before the reply takes its line from the peer, who must then take it back: three
-/// transfers between the caches instead of one. So the first look is timed to come just after the
-/// reply, two times in three. This many steps are some hundreds of nanoseconds.
+/// A poll that comes before the reply takes the cache line from the peer, who must then take it back:
+/// three transfers between the caches instead of one. So the first poll is timed to come just after
+/// the reply, two times in three. This many steps are some hundreds of nanoseconds.
 const MAX_REPLY_DELAY: u32 = 1500;
 const REPLY_DELAY_STEP: u32 = 4;
 
@@ -47,7 +47,7 @@ pub(crate) struct Spinner {
     sleeps_left: u32,
     /// How often the head start has been doubled.
     doublings: u32,
-    /// Idle steps before the first look for a reply.
+    /// Idle steps before the first poll for a reply.
     reply_delay: u32,
 }
 
@@ -97,7 +97,7 @@ impl Spinner {
         ReplySpin { has_paused: self.reply_delay > 0, polls: 0, spinner: self }
     }
 
-    /// Pauses before the first look of a wait, in a stream that flows one way.
+    /// Pauses before the first poll of a wait, in a stream that flows one way.
     pub fn give_head_start(&self) {
         let start = Instant::now();
         while start.elapsed() < HEAD_START * (1 << self.doublings) {
@@ -105,7 +105,7 @@ impl Spinner {
         }
     }
 
-    /// Says whether the first look after a head start found something.
+    /// Says whether the first poll after a head start found something.
     #[inline(always)]
     pub fn adjust_head_start(&mut self, was_used: bool) {
         self.doublings = if was_used { (self.doublings + 1).min(MAX_DOUBLINGS) } else { 0 };

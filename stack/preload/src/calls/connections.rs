@@ -154,7 +154,7 @@ impl Connecting {
                 if rule == Use::Upgrade {
                     upgrade::offer(fd);
                 }
-                report::join_survey_if_watched();
+                report::join_diag_if_watched();
                 self.on_tcp = Some((rule, to));
                 Err(Stop::Kernel)
             }
@@ -241,17 +241,23 @@ fn inherited_listener(fd: c_int) -> Option<Entry> {
 }
 
 fn accepted_on_tcp(listener: &Socket, fd: c_int, new: c_int, flags: c_int) {
-    let (rule, excuse) = listener.notes(|notes| (notes.rule, notes.excuse.clone()));
+    let (rule, fallback_reason) =
+        listener.notes(|notes| (notes.rule, notes.fallback_reason.clone()));
     let socket = Socket::new(false, flags & libc::SOCK_NONBLOCK != 0);
     socket.inherit(listener);
     table::insert(new, Entry::Socket(socket.clone()));
-    report::join_survey_if_watched();
+    report::join_diag_if_watched();
     if rule == Some(Use::Upgrade) {
         upgrade::accepted(&socket, new, listener);
     } else if let Ok(local) = kernel::local_addr(fd) {
         let reason =
             if rule == Some(Use::Tcp) { RULE_SAYS_TCP } else { "the client came over TCP" };
-        report::note_tcp(&socket, Role::Server, local, excuse.as_deref().unwrap_or(reason));
+        report::note_tcp(
+            &socket,
+            Role::Server,
+            local,
+            fallback_reason.as_deref().unwrap_or(reason),
+        );
     }
 }
 

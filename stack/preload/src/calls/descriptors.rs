@@ -9,10 +9,10 @@ use crate::log::{self, Level};
 use crate::table::{self, Entry, Kind};
 use crate::{guard, private, process, real, upgrade};
 
-/// Changes the table for the program, unless the memory is only borrowed from a parent.
-fn keep_books(work: impl FnOnce()) {
+/// Changes the table for the program, except in a `vfork` child, where the table is the parent's.
+fn update_table(work: impl FnOnce()) {
     let _ = guard::enter(|| {
-        if !process::is_borrowed() {
+        if !process::in_vfork_child() {
             work();
         }
         Ok(())
@@ -21,7 +21,7 @@ fn keep_books(work: impl FnOnce()) {
 
 /// Records a descriptor that the kernel has just given to the program.
 pub fn track(fd: c_int, entry: impl FnOnce() -> Option<Entry>) {
-    keep_books(|| match entry() {
+    update_table(|| match entry() {
         Some(entry) => table::insert(fd, entry),
         None => table::remove(fd),
     });
@@ -29,7 +29,7 @@ pub fn track(fd: c_int, entry: impl FnOnce() -> Option<Entry>) {
 
 pub fn forget(fd: c_int) {
     if table::is_tracked(fd) {
-        keep_books(|| table::remove(fd));
+        update_table(|| table::remove(fd));
     }
 }
 
@@ -44,7 +44,7 @@ pub unsafe fn place_if_ours(fd: c_int) -> c_int {
 
 fn duplicated(old: c_int, new: c_int) -> c_int {
     if new >= 0 && new != old && (table::is_tracked(old) || table::is_tracked(new)) {
-        if table::kind(old) == Kind::Socket && process::is_borrowed() {
+        if table::kind(old) == Kind::Socket && process::in_vfork_child() {
             // The table misses the copies of a `vfork` child.
             leave(old, Exit::Program);
         } else if new <= libc::STDERR_FILENO {
@@ -57,7 +57,7 @@ fn duplicated(old: c_int, new: c_int) -> c_int {
 
 /// To the program, the library's descriptors are not open.
 fn is_hidden(fd: c_int) -> bool {
-    table::kind(fd) == Kind::Private && !guard::is_inside() && !process::is_borrowed()
+    table::kind(fd) == Kind::Private && !guard::is_inside() && !process::in_vfork_child()
 }
 
 #[unsafe(no_mangle)]
@@ -83,7 +83,7 @@ unsafe extern "C-unwind" fn close_range(first: c_uint, last: c_uint, flags: c_in
             as c_int
     };
     let closes = flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0;
-    if first > last || first > c_int::MAX as c_uint || !closes || process::is_borrowed() {
+    if first > last || first > c_int::MAX as c_uint || !closes || process::in_vfork_child() {
         return close(first, last);
     }
     let range = first as c_int..=last.min(c_int::MAX as c_uint) as c_int;
@@ -126,7 +126,7 @@ unsafe extern "C-unwind" fn syscall(
         libc::SYS_close if is_hidden(a as c_int) => return fail(libc::EBADF),
         libc::SYS_close => forget(a as c_int),
         libc::SYS_close_range => return close_range(a as c_uint, b as c_uint, c as c_int).into(),
-        libc::SYS_io_uring_setup => upgrade::go_blind(),
+        libc::SYS_io_uring_setup => upgrade::disable_upgrades(),
         libc::SYS_clone | libc::SYS_clone3 => upgrade::before_unseen_fork(),
         libc::SYS_execve | libc::SYS_execveat => upgrade::before_unseen_fork(),
         libc::SYS_read

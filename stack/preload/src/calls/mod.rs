@@ -68,7 +68,8 @@ fn on_socket<T: From<i8>>(
     attempt(|| table::with_socket(fd, &mut ours))
 }
 
-/// Updates the library's records after a call that the kernel has made, if `fd` is a socket of the table.
+/// Updates the library's records after a call that the kernel has made, if `fd` is a socket of the
+/// table.
 #[inline]
 fn after(fd: c_int, work: impl FnOnce(&Arc<Socket>)) {
     if table::kind(fd) == Kind::Socket {

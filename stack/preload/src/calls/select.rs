@@ -59,7 +59,7 @@ impl Sets {
         for index in self.words() {
             let (words, mut ready) = (self.word(index), 0);
             for (bit, fd) in members(index, words) {
-                if (words[1] | words[2]) & bit == 0 && table::has_backlog(fd) {
+                if (words[1] | words[2]) & bit == 0 && table::readable_hint(fd) {
                     ready |= bit;
                 } else {
                     let asked = |set: usize| if words[set] & bit == 0 { 0 } else { SETS[set].0 };

@@ -39,7 +39,7 @@ pub struct Entry {
     direct: bool,
     /// What the shadow asks of its kernel side, if anything.
     shadowed: Option<u32>,
-    doorbell: Option<RawFd>,
+    event_fd: Option<RawFd>,
     /// What the shadow has said of its kernel side, and in which round.
     pub from_kernel: (u32, u64),
     reported: EdgeState,
@@ -56,14 +56,14 @@ impl Entry {
             spent: false,
             direct: false,
             shadowed: None,
-            doorbell: None,
+            event_fd: None,
             from_kernel: (0, 0),
             reported: EdgeState::default(),
         }
     }
 
     /// Whether the library answers for its events.
-    pub fn is_attended(&self) -> bool {
+    pub fn is_emulated(&self) -> bool {
         self.request.is_some() && !self.direct
     }
 
@@ -99,10 +99,10 @@ impl Entry {
         }
         self.direct = direct.is_some();
         if kernel_events.is_all() {
-            // Any doorbell has been closed, and its number may come again.
-            self.doorbell = None;
+            // Any event descriptor has been closed, and its number may come again.
+            self.event_fd = None;
         }
-        if self.is_attended() && place.shared.shadow.load().is_none() {
+        if self.is_emulated() && place.shared.shadow.load().is_none() {
             place.shared.shadow(place.fd)?;
         }
         let wanted = self.live_request().and_then(|request| {
@@ -176,7 +176,7 @@ impl Entry {
 
     /// Its registrations in the shadow stay the parent's.
     pub fn forked(&mut self) {
-        (self.shadowed, self.doorbell) = (None, None);
+        (self.shadowed, self.event_fd) = (None, None);
     }
 }
 
@@ -187,13 +187,13 @@ impl Pollable<(Place<'_>, u64)> for Entry {
             return false;
         }
         let Some(carrier) = self.socket.carrier() else { return true };
-        let doorbell = carrier.doorbell();
-        if doorbell != self.doorbell
+        let event_fd = carrier.event_fd();
+        if event_fd != self.event_fd
             && let Ok(shadow) = place.shared.shadow(place.fd)
         {
-            self.doorbell.inspect(|old| shadow.delete(borrow(*old)));
+            self.event_fd.inspect(|old| shadow.delete(borrow(*old)));
             // If this fails, the background thread drains the descriptor a little later.
-            self.doorbell = doorbell.filter(|fd| shadow.add_stream(borrow(*fd), key).is_ok());
+            self.event_fd = event_fd.filter(|fd| shadow.add_stream(borrow(*fd), key).is_ok());
         }
         let waker = Waker::from(self.watch.clone());
         let unreported = Events::asked(request.events) - self.reported.events;
@@ -211,7 +211,7 @@ impl Drop for Entry {
         if let Some(carrier) = self.socket.carrier() {
             carrier.disarm(&self.watch.clone().into());
         }
-        for fd in self.doorbell.into_iter().chain(self.shadowed.map(|_| self.fd)) {
+        for fd in self.event_fd.into_iter().chain(self.shadowed.map(|_| self.fd)) {
             if let Some(shadow) = &*self.watch.shared.shadow.load() {
                 shadow.delete(borrow(fd));
             }

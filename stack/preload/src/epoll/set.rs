@@ -26,7 +26,7 @@ pub struct Set {
     /// The key of each descriptor's entry. It may be out of date.
     keys: Vec<Option<Key>>,
     /// The entries that the library answers for.
-    attended: usize,
+    emulated: usize,
     /// The set is itself being polled, which counts as a sleeper that never leaves.
     pub(super) is_exposed: bool,
     /// The epoll sets that are members of this one.
@@ -36,13 +36,13 @@ pub struct Set {
 impl Default for Set {
     fn default() -> Self {
         let poller = Poller::new(COOLING_ROUNDS);
-        Self { poller, keys: Vec::new(), attended: 0, is_exposed: false, members: Vec::new() }
+        Self { poller, keys: Vec::new(), emulated: 0, is_exposed: false, members: Vec::new() }
     }
 }
 
 impl Set {
     pub(super) fn is_all_in_kernel(&self) -> bool {
-        self.attended == 0
+        self.emulated == 0
     }
 
     pub(super) fn has_busy(&self) -> bool {
@@ -59,10 +59,10 @@ impl Set {
     /// Changes an entry if it still exists, and makes it busy if the library answers for it.
     fn update(&mut self, key: Key, change: impl FnOnce(&mut Entry) -> Outcome<()>) -> Outcome<()> {
         let Some(entry) = self.poller.get_mut(key) else { return Ok(()) };
-        self.attended -= usize::from(entry.is_attended());
+        self.emulated -= usize::from(entry.is_emulated());
         let outcome = change(entry);
-        if entry.is_attended() {
-            self.attended += 1;
+        if entry.is_emulated() {
+            self.emulated += 1;
             self.poller.make_busy(key);
         }
         outcome
@@ -101,7 +101,7 @@ impl Set {
 
     pub(super) fn forget(&mut self, key: Key) {
         if let Some(entry) = self.poller.remove(key) {
-            self.attended -= usize::from(entry.is_attended());
+            self.emulated -= usize::from(entry.is_emulated());
         }
     }
 
@@ -136,7 +136,7 @@ impl Set {
                     if let Some(carrier) =
                         self.poller.get_mut(key).and_then(|entry| entry.socket.carrier())
                     {
-                        carrier.answer_doorbell(hung_up);
+                        carrier.drain_event_fd(hung_up);
                     }
                 }
             }

@@ -13,8 +13,8 @@ use sockets_direct::{Readiness, SdpStream, internal};
 
 use super::agent::Need;
 use super::control::{Arrival, Control};
-use super::ledger::Ledger;
-use super::meeting::Ends;
+use super::fork_state::ForkSharedState;
+use super::rendezvous::Ends;
 use super::{rescue, tcp};
 use crate::carrier::Direction;
 use crate::link::Link;
@@ -27,7 +27,7 @@ const SIGNALS_PER_TURN: usize = 16;
 const WINDOW: usize = 3 << 19;
 
 /// Returned bytes that TCP has yet to take.
-struct Backlog {
+struct Resend {
     bytes: Vec<u8>,
     sent: usize,
     /// The program's SO_LINGER, for which zero stands in until they have all gone.
@@ -47,7 +47,7 @@ pub struct Bypass {
     pub is_read_shut: bool,
     drained: Vec<u8>,
     returned: Vec<u8>,
-    backlog: Option<Backlog>,
+    unsent: Option<Resend>,
 }
 
 impl Bypass {
@@ -64,7 +64,7 @@ impl Bypass {
             is_read_shut: false,
             drained: Vec::new(),
             returned: Vec::new(),
-            backlog: None,
+            unsent: None,
         }
     }
 
@@ -74,21 +74,21 @@ impl Bypass {
 
     /// Does everything that can be done now.
     #[cold]
-    pub fn advance(&mut self, ledger: &Ledger) {
+    pub fn advance(&mut self, shared: &ForkSharedState) {
         let taken = self.take_signals();
-        if ledger.is_recalled.load(SeqCst) {
+        if shared.is_recalled.load(SeqCst) {
             self.state.go_back();
         }
         if self.state.is_going_back() || self.state.is_lost() {
-            ledger.is_fragile.store(true, SeqCst);
+            shared.is_fragile.store(true, SeqCst);
         }
         if let Err(breach) = taken.and_then(|()| self.take_data()) {
             self.reject(breach);
         }
         self.control.flush();
-        self.resend(ledger);
+        self.resend(shared);
         while let Some(duty) = self.state.next_duty() {
-            self.perform(duty, ledger);
+            self.perform(duty, shared);
         }
     }
 
@@ -158,7 +158,7 @@ impl Bypass {
         }
     }
 
-    fn perform(&mut self, duty: Duty, ledger: &Ledger) {
+    fn perform(&mut self, duty: Duty, shared: &ForkSharedState) {
         match duty {
             Duty::Send(signal @ Signal::Return(_)) => self.control.send(signal, &self.drained),
             Duty::Send(signal) => self.control.send(signal, &[]),
@@ -171,11 +171,11 @@ impl Bypass {
                     (std::mem::take(&mut self.returned), sockopt::socket_linger(self.tcp()));
                 tcp::reset_on_close(self.tcp());
                 let sent = tcp::send_most(self.tcp(), &bytes).unwrap_or(0);
-                self.backlog = Some(Backlog { bytes, sent, linger: linger.unwrap_or(None) });
-                self.resend(ledger);
+                self.unsent = Some(Resend { bytes, sent, linger: linger.unwrap_or(None) });
+                self.resend(shared);
             }
             Duty::Rescue(plan) => {
-                ledger.is_pinned.store(true, SeqCst);
+                shared.is_pinned.store(true, SeqCst);
                 if let Err(error) = rescue::run(self.tcp(), plan, &self.drained) {
                     let peer = self.ends.peer;
                     log::write(
@@ -189,20 +189,20 @@ impl Bypass {
         }
     }
 
-    fn resend(&mut self, ledger: &Ledger) {
-        let (Some(backlog), socket) = (&mut self.backlog, self.tcp.as_fd()) else { return };
-        if backlog.sent < backlog.bytes.len() {
-            match tcp::send_some(socket, &backlog.bytes[backlog.sent..]) {
-                Ok(len) if backlog.sent + len < backlog.bytes.len() => return backlog.sent += len,
+    fn resend(&mut self, shared: &ForkSharedState) {
+        let (Some(unsent), socket) = (&mut self.unsent, self.tcp.as_fd()) else { return };
+        if unsent.sent < unsent.bytes.len() {
+            match tcp::send_some(socket, &unsent.bytes[unsent.sent..]) {
+                Ok(len) if unsent.sent + len < unsent.bytes.len() => return unsent.sent += len,
                 Ok(_) => {}
                 // The peer has closed, and the error that the program should see is now spent.
                 Err(_) => drop(tcp::shut_down(socket, Shutdown::Write)),
             }
         }
-        let _ = sockopt::set_socket_linger(socket, backlog.linger);
-        ledger.count(Direction::Out, backlog.bytes.len());
+        let _ = sockopt::set_socket_linger(socket, unsent.linger);
+        shared.count(Direction::Out, unsent.bytes.len());
         tcp::push(socket);
-        self.backlog = None;
+        self.unsent = None;
         self.state.resent();
     }
 
@@ -222,7 +222,7 @@ impl Bypass {
         if is_due {
             waker.wake_by_ref();
         }
-        if self.backlog.is_some() { Need::Retry } else { Need::Watching }
+        if self.unsent.is_some() { Need::Retry } else { Need::Watching }
     }
 
     /// Whether the peer has written to TCP behind the library's back.

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::bypass::Bypass;
 use super::connection::State;
-use super::ledger::Ledger;
+use super::fork_state::ForkSharedState;
 use super::{Connection, tcp};
 use crate::carrier::{Carrier, Direction, Events, Exit, Query};
 use crate::guard::{AGAIN, Outcome, Stop, lock};
@@ -30,11 +30,11 @@ impl Drop for Upgrade {
 
 impl Upgrade {
     #[inline(never)]
-    fn bypassed<T>(&self, work: impl FnOnce(&mut Bypass, &Ledger) -> T) -> Option<T> {
+    fn bypassed<T>(&self, work: impl FnOnce(&mut Bypass, &ForkSharedState) -> T) -> Option<T> {
         if !self.0.has_bypass() {
             return None;
         }
-        self.0.with(|state| Some(work(state.bypass.as_mut()?, &state.ledger)))
+        self.0.with(|state| Some(work(state.bypass.as_mut()?, &state.shared)))
     }
 
     #[inline(always)]
@@ -59,7 +59,7 @@ impl Upgrade {
 
     #[inline(never)]
     fn poll_in_general(&self, state: MutexGuard<State>, interest: Events) -> Events {
-        let poll = |state: &mut State| Some(state.bypass.as_mut()?.poll(&state.ledger, interest));
+        let poll = |state: &mut State| Some(state.bypass.as_mut()?.poll(&state.shared, interest));
         self.0.with_locked(state, poll).unwrap_or_default()
     }
 
@@ -74,7 +74,7 @@ impl Upgrade {
         self.transfer(state, Direction::In, |state| {
             state.invite();
             let bypass = state.bypass.as_mut().filter(|_| flags & libc::MSG_OOB == 0)?;
-            Some(bypass.recv(socket, &state.ledger, into, flags))
+            Some(bypass.recv(socket, &state.shared, into, flags))
         })
     }
 
@@ -87,25 +87,25 @@ impl Upgrade {
         from: &[IoSlice],
         flags: c_int,
     ) -> Outcome<usize> {
-        let mut ration = None;
+        let mut limit = None;
         let outcome = self.transfer(state, Direction::Out, |state| {
             if let Some(bypass) = &mut state.bypass
                 && bypass.state.writing() == Writing::Invited
                 && state.in_kernel[Direction::Out as usize] == 0
-                && bypass.switch(&state.ledger).is_err()
+                && bypass.switch(&state.shared).is_err()
             {
                 state.retreat();
             }
-            match state.bypass.as_mut().map(|bypass| bypass.send(socket, &state.ledger, from)) {
+            match state.bypass.as_mut().map(|bypass| bypass.send(socket, &state.shared, from)) {
                 None | Some(Err(Stop::Kernel)) => {
                     let len = from.iter().fold(0, |sum, slice| slice.len().saturating_add(sum));
-                    ration = self.0.ration(state, fd, len);
-                    (ration == Some(0)).then_some(Err(AGAIN))
+                    limit = self.0.write_limit(state, fd, len);
+                    (limit == Some(0)).then_some(Err(AGAIN))
                 }
                 outcome => outcome,
             }
         });
-        let Some(most @ 1..) = ration else { return outcome };
+        let Some(most @ 1..) = limit else { return outcome };
         let sent = kernel::send(fd, &shortened(from, most), flags);
         self.0.passed(socket, Direction::Out, sent.unwrap_or(0));
         sent
@@ -127,8 +127,8 @@ impl Carrier for Upgrade {
         true
     }
 
-    fn excuse(&self) -> Option<String> {
-        self.0.excuse()
+    fn fallback_reason(&self) -> Option<String> {
+        self.0.fallback_reason()
     }
 
     #[inline(always)]
@@ -164,7 +164,7 @@ impl Carrier for Upgrade {
 
     fn splits(&self, fd: RawFd, len: usize) -> bool {
         self.0.claim();
-        self.0.with(|state| self.0.ration(state, fd, len)).is_some()
+        self.0.with(|state| self.0.write_limit(state, fd, len)).is_some()
     }
 
     fn passed(&self, socket: &Socket, direction: Direction, count: usize) {
@@ -190,7 +190,7 @@ impl Carrier for Upgrade {
     }
 
     fn arm(&self, _: &Socket, interest: Events, waker: &Waker) -> Events {
-        self.bypassed(|bypass, ledger| bypass.arm_for(ledger, interest, waker)).unwrap_or_default()
+        self.bypassed(|bypass, shared| bypass.arm_for(shared, interest, waker)).unwrap_or_default()
     }
 
     fn disarm(&self, waker: &Waker) {
@@ -201,12 +201,12 @@ impl Carrier for Upgrade {
         self.0.rewards_spinning()
     }
 
-    fn doorbell(&self) -> Option<RawFd> {
-        self.bypassed(|bypass, _| bypass.data.doorbell())?
+    fn event_fd(&self) -> Option<RawFd> {
+        self.bypassed(|bypass, _| bypass.data.event_fd())?
     }
 
-    fn answer_doorbell(&self, hung_up: bool) {
-        self.bypassed(|bypass, _| bypass.data.answer_doorbell(hung_up));
+    fn drain_event_fd(&self, hung_up: bool) {
+        self.bypassed(|bypass, _| bypass.data.drain_event_fd(hung_up));
     }
 
     fn arrivals(&self, waker: Option<&Waker>) -> u64 {
@@ -217,7 +217,7 @@ impl Carrier for Upgrade {
         self.0.claim();
         // Under the lock, so that a bypass never begins on a socket that is being shut down.
         let outcome = self.0.with(|state| {
-            state.brake.review(|| how == Shutdown::Read);
+            state.throttle.review(|| how == Shutdown::Read);
             let Some(bypass) = &mut state.bypass else { return tcp::shut_down(borrow(fd), how) };
             if how != Shutdown::Write {
                 bypass.is_read_shut = true;
@@ -225,7 +225,7 @@ impl Carrier for Upgrade {
             }
             if how != Shutdown::Read {
                 bypass.state.shut_down();
-                bypass.advance(&state.ledger);
+                bypass.advance(&state.shared);
             }
             Ok(())
         });
@@ -238,8 +238,8 @@ impl Carrier for Upgrade {
             return Err(Stop::Kernel);
         }
         self.0.claim();
-        let unread = self.bypassed(|bypass, ledger| {
-            bypass.poll(ledger, Events::IN);
+        let unread = self.bypassed(|bypass, shared| {
+            bypass.poll(shared, Events::IN);
             match bypass.state.reading() {
                 Reading::Tcp | Reading::Watchful => None,
                 Reading::Prefix(left) => match tcp::unread(bypass.tcp()) {

@@ -16,11 +16,11 @@ use rustix::io::fcntl_dupfd_cloexec;
 use sdp_proto::upgrade::{Reading, Writing};
 
 use super::agent::{self, Need};
-use super::brake::{Brake, PIECE};
 use super::bypass::Bypass;
-use super::ledger::Place;
-use super::meeting::{Ends, Meeting, Progress};
-use super::{IS_BLIND, tcp};
+use super::fork_state::Place;
+use super::rendezvous::{Ends, Progress, Rendezvous};
+use super::throttle::{PIECE, TcpThrottle};
+use super::{IS_DISABLED, tcp};
 use crate::carrier::{Direction, Events};
 use crate::guard::lock;
 use crate::kernel::{self, borrow};
@@ -31,11 +31,11 @@ use crate::{config, private};
 /// A call that moves this much counts as one more call.
 const BYTES_PER_CALL: usize = 5 << 10;
 
-/// How long a call waits for a meeting that the peer is known to be at. Moving at once is for
-/// tests, which wait longer, and also for a peer that may never come.
-const MEETING_PATIENCE: Duration = Duration::from_millis(10);
+/// How long a call waits for a rendezvous that the peer is known to have joined. Moving at once is
+/// for tests, which wait longer, and also wait for a peer that may never come.
+const RENDEZVOUS_TIMEOUT: Duration = Duration::from_millis(10);
 
-const NAP: Duration = Duration::from_micros(100);
+const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 const UNSEEN: &str = "some of its traffic does not go through the C library";
 
@@ -50,25 +50,25 @@ pub struct Connection {
     /// For the report.
     server: Option<SocketAddr>,
     routing: AtomicU32,
-    /// It has been shared, and the ledger does not know yet that this process uses it.
+    /// The connection has been shared by a fork, and this process is not yet recorded as a user.
     is_unclaimed: AtomicBool,
     was_polled: AtomicBool,
 }
 
 pub struct State {
-    pub(super) ledger: Place,
-    meeting: Option<Box<Meeting>>,
+    pub(super) shared: Place,
+    rendezvous: Option<Box<Rendezvous>>,
     pub(super) bypass: Option<Box<Bypass>>,
-    pub(super) brake: Brake,
+    pub(super) throttle: TcpThrottle,
     /// The calls that are under way in the kernel, in each direction.
     pub(super) in_kernel: [u32; 2],
-    /// The calls since it began, or since it last failed or ceased to move.
+    /// The calls since the connection began, or since the last setback.
     activity: usize,
-    /// Each of those doubles the activity that the next try needs.
+    /// Moves that failed or ended. Each doubles the activity that the next try needs.
     setbacks: u32,
     has_let_go: bool,
     is_reported: bool,
-    excuse: Cow<'static, str>,
+    fallback_reason: Cow<'static, str>,
 }
 
 impl Wake for Connection {
@@ -87,16 +87,16 @@ impl Connection {
         let plain = Events::all().bits();
         Arc::new(Self {
             state: Mutex::new(State {
-                ledger: Place::Private(Default::default()),
-                meeting: None,
+                shared: Place::Private(Default::default()),
+                rendezvous: None,
                 bypass: None,
-                brake: Brake::default(),
+                throttle: TcpThrottle::default(),
                 in_kernel: [0; 2],
                 activity: 0,
                 setbacks: 0,
                 has_let_go: false,
                 is_reported: false,
-                excuse: "it was never busy".into(),
+                fallback_reason: "it was never busy".into(),
             }),
             socket: Arc::downgrade(socket),
             role,
@@ -126,7 +126,7 @@ impl Connection {
     ) -> T {
         let before = state.phase();
         let outcome = work(&mut state);
-        state.review_brake();
+        state.review_throttle();
         if state.phase() != before {
             self.settle(&mut state);
             drop(state);
@@ -135,10 +135,10 @@ impl Connection {
         outcome
     }
 
-    /// It never waits. `None` for one that is only inherited: a closer look would count as using it.
-    pub(super) fn excuse(&self) -> Option<String> {
-        let excuse = self.state.try_lock().map(|state| state.excuse.to_string());
-        self.is_claimed().then(|| excuse.unwrap_or("it is in a call".into()))
+    /// Never waits. `None` for a connection that is only inherited, since examining it counts as use.
+    pub(super) fn fallback_reason(&self) -> Option<String> {
+        let fallback_reason = self.state.try_lock().map(|state| state.fallback_reason.to_string());
+        self.is_claimed().then(|| fallback_reason.unwrap_or("it is in a call".into()))
     }
 
     pub(super) fn reroute(&self) {
@@ -148,7 +148,7 @@ impl Connection {
     #[cold]
     fn settle(self: &Arc<Self>, state: &mut State) {
         if state.bypass.take_if(|bypass| bypass.is_over()).is_some() {
-            state.ledger.stop_driving();
+            state.shared.stop_driving();
             state.set_back();
         }
         let routing = match &state.bypass {
@@ -162,7 +162,7 @@ impl Connection {
             }
             None => Events::all().bits(),
         };
-        let is_stopped = state.brake.is_stopped();
+        let is_stopped = state.throttle.is_stopped();
         if is_stopped {
             agent::wake(self.clone());
         }
@@ -188,21 +188,22 @@ impl Connection {
     }
 
     /// How much of a write of `len` bytes TCP may have now, unless it may have all.
-    pub(super) fn ration(&self, state: &mut State, fd: RawFd, len: usize) -> Option<usize> {
-        if state.needs_no_ration(len) {
+    pub(super) fn write_limit(&self, state: &mut State, fd: RawFd, len: usize) -> Option<usize> {
+        if state.needs_no_write_limit(len) {
             return None;
         }
         let carried = state.carried();
-        if state.setbacks > 0 || !state.ledger.may_drive() {
-            state.brake = Brake::Off;
-        } else if state.brake == Brake::Untried {
-            state.brake = Ends::of(fd, self.role).map_or(Brake::Untried, Brake::towards);
+        if state.setbacks > 0 || !state.shared.may_drive() {
+            state.throttle = TcpThrottle::Off;
+        } else if state.throttle == TcpThrottle::Untried {
+            state.throttle =
+                Ends::of(fd, self.role).map_or(TcpThrottle::Untried, TcpThrottle::towards);
         }
-        if state.brake.allowance(carried) == 0 {
-            state.brake.stop();
-            state.review_brake();
+        if state.throttle.allowance(carried) == 0 {
+            state.throttle.stop();
+            state.review_throttle();
         }
-        usize::try_from(state.brake.allowance(carried)).ok().filter(|most| *most < len)
+        usize::try_from(state.throttle.allowance(carried)).ok().filter(|most| *most < len)
     }
 
     /// The kernel has finished a call that was left to it.
@@ -210,7 +211,7 @@ impl Connection {
         let is_busy = self.with(|state| {
             let under_way = &mut state.in_kernel[direction as usize];
             *under_way = under_way.saturating_sub(1);
-            state.ledger.count(direction, count);
+            state.shared.count(direction, count);
             state.activity = state.activity.saturating_add(count.min(1) + count / BYTES_PER_CALL);
             state.invite();
             state.is_due()
@@ -222,31 +223,34 @@ impl Connection {
 
     #[cold]
     pub(super) fn move_if_busy(self: &Arc<Self>, fd: RawFd) {
-        if !self.with(|state| state.is_due() && self.call_meeting(state, fd)) {
+        if !self.with(|state| state.is_due() && self.begin_rendezvous(state, fd)) {
             return;
         }
-        self.tend(false);
+        self.service(false);
         let began = Instant::now();
         let is_worth_waiting = || {
-            let is_imminent = lock(&self.state).meeting.as_ref().map(|it| it.is_imminent());
-            let patience = match (is_imminent, config::get().upgrade_after) {
-                (Some(true), 0) => 50 * MEETING_PATIENCE,
-                (Some(true), _) | (Some(false), 0) => MEETING_PATIENCE,
+            let is_imminent = lock(&self.state).rendezvous.as_ref().map(|it| it.is_imminent());
+            let timeout = match (is_imminent, config::get().upgrade_after) {
+                (Some(true), 0) => 50 * RENDEZVOUS_TIMEOUT,
+                (Some(true), _) | (Some(false), 0) => RENDEZVOUS_TIMEOUT,
                 _ => Duration::ZERO,
             };
-            began.elapsed() < patience
+            began.elapsed() < timeout
         };
         while is_worth_waiting() {
-            thread::sleep(NAP);
+            thread::sleep(POLL_INTERVAL);
         }
     }
 
-    /// True if a meeting on this host has begun.
-    fn call_meeting(self: &Arc<Self>, state: &mut State, fd: RawFd) -> bool {
+    /// True if a rendezvous on this host has begun.
+    fn begin_rendezvous(self: &Arc<Self>, state: &mut State, fd: RawFd) -> bool {
         state.activity = 0;
-        if !state.ledger.may_drive() || IS_BLIND.load(Relaxed) || !tcp::is_established(borrow(fd)) {
-            if state.ledger.has_others() && !state.ledger.is_pinned.load(SeqCst) {
-                state.excuse = "several processes use it".into();
+        if !state.shared.may_drive()
+            || IS_DISABLED.load(Relaxed)
+            || !tcp::is_established(borrow(fd))
+        {
+            if state.shared.has_others() && !state.shared.is_pinned.load(SeqCst) {
+                state.fallback_reason = "several processes use it".into();
             }
             return false;
         }
@@ -259,70 +263,71 @@ impl Connection {
         if !ends.is_allowed() {
             state.pin("its peer is on another host, and nothing allows verbs");
         } else if agent::adopt(self) {
-            state.excuse = "its peer did not offer to move".into();
-            state.meeting = Some(Box::new(Meeting::new(copy, ends)));
+            state.fallback_reason = "its peer did not offer to move".into();
+            state.rendezvous = Some(Box::new(Rendezvous::new(copy, ends)));
         }
-        state.meeting.is_some() && ends.is_on_one_host
+        state.rendezvous.is_some() && ends.is_on_one_host
     }
 
     pub(super) fn is_recalled(&self) -> bool {
-        lock(&self.state).ledger.is_recalled.load(SeqCst)
+        lock(&self.state).shared.is_recalled.load(SeqCst)
     }
 
-    /// The agent's turn.
-    pub(super) fn tend(self: &Arc<Self>, is_patrol: bool) -> Need {
+    /// Does the agent's work for this connection.
+    pub(super) fn service(self: &Arc<Self>, is_scan: bool) -> Need {
         let waker = Waker::from(self.clone());
         self.with(|state| {
-            let need = self.attend_meeting(state, &waker);
-            if is_patrol && state.bypass.as_ref().is_some_and(|bypass| bypass.has_strays()) {
+            let need = self.advance_rendezvous(state, &waker);
+            if is_scan && state.bypass.as_ref().is_some_and(|bypass| bypass.has_strays()) {
                 state.pin(UNSEEN);
             }
             state.invite();
             let need = state.bypass.as_mut().map_or(need, |bypass| {
-                bypass.advance(&state.ledger);
+                bypass.advance(&state.shared);
                 if bypass.is_over() { Need::Nothing } else { bypass.arm(&waker) }
             });
             if need == Need::Nothing {
                 self.settle(state);
                 agent::dismiss(self);
-            } else if state.brake.is_stopped() {
+            } else if state.throttle.is_stopped() {
                 return Need::Retry;
             }
             need
         })
     }
 
-    fn attend_meeting(&self, state: &mut State, waker: &Waker) -> Need {
-        let Some(mut meeting) =
-            state.meeting.take().filter(|_| !state.has_let_go && state.ledger.may_drive())
+    fn advance_rendezvous(&self, state: &mut State, waker: &Waker) -> Need {
+        let Some(mut rendezvous) =
+            state.rendezvous.take().filter(|_| !state.has_let_go && state.shared.may_drive())
         else {
             return Need::Nothing;
         };
-        let need = match meeting.poll(waker) {
+        let need = match rendezvous.poll(waker) {
             Ok(Progress::Waiting) => Need::Watching,
             Ok(Progress::Retrying) => Need::Retry,
-            Ok(Progress::Met(streams))
-                if tcp::is_established(meeting.tcp.as_fd()) && state.ledger.start_driving() =>
+            Ok(Progress::Done(streams))
+                if tcp::is_established(rendezvous.tcp.as_fd()) && state.shared.start_driving() =>
             {
                 self.report(state, Some(Route::Sdp(&streams[1])));
-                state.ledger.is_fragile.store(!meeting.ends.is_on_one_host, SeqCst);
-                state.bypass = Some(Box::new(Bypass::new(meeting.tcp, meeting.ends, streams)));
+                state.shared.is_fragile.store(!rendezvous.ends.is_on_one_host, SeqCst);
+                state.bypass =
+                    Some(Box::new(Bypass::new(rendezvous.tcp, rendezvous.ends, streams)));
                 return Need::Watching;
             }
             outcome => {
-                state.excuse =
+                state.fallback_reason =
                     outcome.err().map_or("it was ending".into(), |it| it.to_string().into());
                 state.set_back();
                 return Need::Nothing;
             }
         };
-        state.meeting = Some(meeting);
+        state.rendezvous = Some(rendezvous);
         need
     }
 
     fn report(&self, state: &mut State, route: Option<Route>) {
         if let Some(server) = self.server.filter(|_| !state.is_reported) {
-            report::note(self.role, server, route.unwrap_or(Route::Tcp(&state.excuse)));
+            report::note(self.role, server, route.unwrap_or(Route::Tcp(&state.fallback_reason)));
         }
         state.is_reported = true;
     }
@@ -332,32 +337,34 @@ impl State {
     /// Changes whenever a waiting program may have to look again.
     #[inline]
     fn phase(&self) -> impl Copy + Eq + use<> {
-        (self.bypass.as_ref().map(|bypass| bypass.state.phase()), self.brake.is_stopped())
+        (self.bypass.as_ref().map(|bypass| bypass.state.phase()), self.throttle.is_stopped())
     }
 
     #[inline]
-    fn review_brake(&mut self) {
-        self.brake.review(|| match &self.bypass {
+    fn review_throttle(&mut self) {
+        self.throttle.review(|| match &self.bypass {
             Some(bypass) => bypass.state.writing() == Writing::Tcp && !bypass.state.is_going_back(),
-            None => self.meeting.is_some(),
+            None => self.rendezvous.is_some(),
         });
     }
 
     fn carried(&self) -> u64 {
-        self.ledger.on_tcp(Direction::In) + self.ledger.on_tcp(Direction::Out)
+        self.shared.on_tcp(Direction::In) + self.shared.on_tcp(Direction::Out)
     }
 
     #[inline]
-    fn needs_no_ration(&self, len: usize) -> bool {
-        self.brake == Brake::Off || self.carried().saturating_add(len as u64) <= PIECE || len == 0
+    fn needs_no_write_limit(&self, len: usize) -> bool {
+        self.throttle == TcpThrottle::Off
+            || self.carried().saturating_add(len as u64) <= PIECE
+            || len == 0
     }
 
     fn is_due(&self) -> bool {
         self.activity >= config::get().upgrade_after << self.setbacks
-            && self.meeting.is_none()
+            && self.rendezvous.is_none()
             && self.bypass.is_none()
             && !self.has_let_go
-            && !self.ledger.is_pinned.load(Relaxed)
+            && !self.shared.is_pinned.load(Relaxed)
     }
 
     fn set_back(&mut self) {
@@ -365,10 +372,10 @@ impl State {
     }
 
     fn pin(&mut self, reason: &'static str) {
-        if !self.ledger.is_pinned.swap(true, SeqCst) {
-            self.excuse = reason.into();
+        if !self.shared.is_pinned.swap(true, SeqCst) {
+            self.fallback_reason = reason.into();
         }
-        self.ledger.is_recalled.store(true, SeqCst);
+        self.shared.is_recalled.store(true, SeqCst);
     }
 
     /// Lets the peer switch, as soon as no read could sleep through that.
@@ -377,7 +384,7 @@ impl State {
         if let Some(bypass) = &mut self.bypass
             && self.in_kernel[Direction::In as usize] == 0
             && bypass.state.may_invite()
-            && bypass.invite(&self.ledger).is_err()
+            && bypass.invite(&self.shared).is_err()
         {
             self.retreat();
         }
@@ -387,7 +394,7 @@ impl State {
     pub(super) fn retreat(&mut self) {
         self.pin(UNSEEN);
         if let Some(bypass) = &mut self.bypass {
-            bypass.advance(&self.ledger);
+            bypass.advance(&self.shared);
         }
     }
 }

@@ -1,23 +1,24 @@
 //! The rule `upgrade`: a connection starts on TCP, and moves to SDP once it proves busy.
 //!
-//! The program's descriptor stays the TCP socket throughout. A busy `Connection` holds a `Meeting`
-//! with its peer, which yields a `Bypass`: two SDP streams under [`sdp_proto::upgrade::Move`]. Only
-//! one process ever has the bypass. Whatever it cannot serve, such as `exec` or use from a second
-//! process, sends the connection back to TCP; the `Ledger` is how forked processes agree on that.
-//! The `agent` thread does what must happen while the program is not calling.
+//! The program's descriptor stays the TCP socket throughout. A busy `Connection` finds its peer by a
+//! `Rendezvous`, which yields a `Bypass`: two SDP streams under [`sdp_proto::upgrade::Move`]. Only
+//! one process, the driver, ever has the bypass. Whatever the bypass cannot serve, such as `exec` or
+//! use from a second process, sends the connection back to TCP. Forked processes agree on that
+//! through `ForkSharedState`. The `agent` thread does what must happen while the program is not
+//! calling.
 
 mod agent;
-mod brake;
 mod bypass;
 mod carrier;
 mod connection;
 mod control;
 mod diag;
-mod ledger;
-mod meeting;
+mod fork_state;
 mod owner;
+mod rendezvous;
 mod rescue;
 mod tcp;
+mod throttle;
 mod traffic;
 
 use std::net::SocketAddr;
@@ -38,10 +39,10 @@ use crate::table::{self, Kind};
 use crate::{config, guard, process};
 
 /// How long the end of a process waits for peers to take their part in going back.
-const EXIT_PATIENCE: Duration = Duration::from_secs(60);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The process has set up a way to use sockets that the library cannot see.
-static IS_BLIND: AtomicBool = AtomicBool::new(false);
+/// Upgrades are off, because the process has set up a way to use sockets that the library cannot see.
+static IS_DISABLED: AtomicBool = AtomicBool::new(false);
 
 pub const KERNEL_FEATURE: &str = "it uses something that only the kernel's TCP has";
 
@@ -98,8 +99,8 @@ pub fn before_unseen_fork() {
 }
 
 /// Keeps every connection of this process on TCP from now on.
-pub fn go_blind() {
-    IS_BLIND.store(true, Relaxed);
+pub fn disable_upgrades() {
+    IS_DISABLED.store(true, Relaxed);
     pin_each("the program uses io_uring", |_| true);
 }
 
@@ -107,14 +108,14 @@ pub fn go_blind() {
 /// Signal handlers call `_exit`, so in the usual case this allocates nothing.
 pub fn depart() {
     let _ = guard::enter(|| {
-        if !process::is_borrowed() {
+        if !process::in_vfork_child() {
             for (fd, _) in table::known(0..=RawFd::MAX) {
                 let connection = table::with_socket(fd, |socket| Ok(connection_of(socket)));
                 connection.ok().flatten().inspect(|connection| connection.let_go(false));
             }
-            let deadline = Instant::now() + EXIT_PATIENCE;
-            let charges: SmallVec<[_; 256]> = agent::charges();
-            charges.iter().for_each(|connection| connection.await_handover(deadline));
+            let deadline = Instant::now() + EXIT_TIMEOUT;
+            let connections: SmallVec<[_; 256]> = agent::connections();
+            connections.iter().for_each(|connection| connection.await_handover(deadline));
         }
         Ok(())
     });
@@ -127,7 +128,7 @@ pub fn hand_over() {
             |socket: &Arc<Socket>| Ok(connection_of(socket).is_some_and(|it| it.has_bypass()));
         guard::enter(|| table::with_socket(fd, look)) == Ok(true)
     };
-    if !process::is_borrowed() {
+    if !process::in_vfork_child() {
         pin_each("the program tried to become another", has_bypass);
     }
 }
@@ -135,7 +136,7 @@ pub fn hand_over() {
 /// Undoes [`depart`], after an `exec` that failed.
 pub fn stay() {
     let _ = guard::enter(|| {
-        if !process::is_borrowed() {
+        if !process::in_vfork_child() {
             let sockets = table::sockets();
             sockets.iter().filter_map(|socket| connection_of(socket)).for_each(|it| it.rejoin());
         }
@@ -155,12 +156,12 @@ static ON_EXIT: extern "C" fn() = {
 
 /// Counts the coming child as a holder of each connection. The caller locks them during the fork.
 pub fn before_fork(sockets: &[Arc<Socket>]) -> Vec<Arc<Connection>> {
-    // The agent may still have some that the program has closed.
-    let mut all: Vec<_> = agent::charges();
+    // The agent may still have connections that the program has closed.
+    let mut all: Vec<_> = agent::connections();
     all.extend(sockets.iter().filter_map(|socket| connection_of(socket)));
     all.sort_by_key(Arc::as_ptr);
     all.dedup_by(|a, b| Arc::ptr_eq(a, b));
-    let mut pages = ledger::Pages::default();
+    let mut pages = fork_state::Pages::default();
     all.iter().for_each(|connection| connection.share(&mut pages));
     all
 }

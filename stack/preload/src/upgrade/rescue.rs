@@ -18,10 +18,10 @@ use super::tcp;
 use crate::private;
 
 /// The peer's kernel has all that is still to come, so this is only for a slow link.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 fn await_input(fd: BorrowedFd<'_>) -> io::Result<()> {
-    match poll(&mut [PollFd::new(&fd, PollFlags::IN)], PATIENCE.try_into().ok().as_ref())? {
+    match poll(&mut [PollFd::new(&fd, PollFlags::IN)], TIMEOUT.try_into().ok().as_ref())? {
         0 => Err(io::ErrorKind::TimedOut.into()),
         _ => Ok(()),
     }

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use sockets_direct::{Readiness, internal};
 
 use super::bypass::Bypass;
-use super::ledger::Ledger;
+use super::fork_state::ForkSharedState;
 use super::tcp;
 use crate::carrier::{Carrier, Direction, Events};
 use crate::guard::{AGAIN, Outcome, Stop};
@@ -23,20 +23,20 @@ pub struct UnseenTraffic;
 
 impl Bypass {
     /// Lets the peer switch. No read may be under way in the kernel.
-    pub fn invite(&mut self, ledger: &Ledger) -> Result<(), UnseenTraffic> {
-        let position = ledger.on_tcp(Direction::In);
+    pub fn invite(&mut self, shared: &ForkSharedState) -> Result<(), UnseenTraffic> {
+        let position = shared.on_tcp(Direction::In);
         match tcp::bytes_read(self.tcp()) {
             Some(read) if read != position => return Err(UnseenTraffic),
             Some(_) => self.state.invite(position),
             None => return Ok(()),
         }
-        self.advance(ledger);
+        self.advance(shared);
         Ok(())
     }
 
     /// Switches to the data stream. No write may be under way in the kernel.
-    pub fn switch(&mut self, ledger: &Ledger) -> Result<(), UnseenTraffic> {
-        let offset = ledger.on_tcp(Direction::Out);
+    pub fn switch(&mut self, shared: &ForkSharedState) -> Result<(), UnseenTraffic> {
+        let offset = shared.on_tcp(Direction::Out);
         match tcp::bytes_written(self.tcp(), self.ends.role) {
             Some(written) if written != offset => return Err(UnseenTraffic),
             Some(_) if (&self.data.stream).write_all(&offset.to_le_bytes()).is_ok() => {
@@ -95,7 +95,7 @@ impl Bypass {
     pub fn recv(
         &mut self,
         socket: &Socket,
-        ledger: &Ledger,
+        shared: &ForkSharedState,
         into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Outcome<usize> {
@@ -104,8 +104,8 @@ impl Bypass {
                 Reading::Tcp => return Err(Stop::Kernel),
                 _ if into.is_empty() => return Ok(0),
                 Reading::Sdp => self.recv_or_end(socket, into, flags),
-                Reading::Watchful => self.recv_watchfully(ledger, into, flags),
-                Reading::Prefix(left) => Some(self.recv_prefix(socket, ledger, left, into, flags)),
+                Reading::Watchful => self.recv_watchfully(shared, into, flags),
+                Reading::Prefix(left) => Some(self.recv_prefix(socket, shared, left, into, flags)),
                 Reading::Ended => return Ok(0),
                 Reading::Wait => Some(Err(AGAIN)),
             };
@@ -114,7 +114,7 @@ impl Bypass {
                     return Ok(0);
                 }
                 Some(outcome) => return outcome,
-                None => self.advance(ledger),
+                None => self.advance(shared),
             }
         }
     }
@@ -155,7 +155,7 @@ impl Bypass {
     /// `None` if it is no longer the way to read.
     fn recv_watchfully(
         &mut self,
-        ledger: &Ledger,
+        shared: &ForkSharedState,
         into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Option<Outcome<usize>> {
@@ -170,7 +170,7 @@ impl Bypass {
         (self.state.reading() == Reading::Watchful).then(|| match waiting {
             // TCP has ended. Between hosts, that may have overtaken the offset.
             Some(0) if !self.ends.is_on_one_host => Err(AGAIN),
-            Some(waiting) => self.recv_on_tcp(ledger, waiting.max(1), into, flags),
+            Some(waiting) => self.recv_on_tcp(shared, waiting.max(1), into, flags),
             None => Err(AGAIN),
         })
     }
@@ -178,12 +178,12 @@ impl Bypass {
     fn recv_prefix(
         &mut self,
         socket: &Socket,
-        ledger: &Ledger,
+        shared: &ForkSharedState,
         left: u64,
         into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Outcome<usize> {
-        let len = match self.recv_on_tcp(ledger, left, into, flags)? {
+        let len = match self.recv_on_tcp(shared, left, into, flags)? {
             0 if self.is_read_shut => return Ok(0),
             0 => return Err(Stop::Errno(libc::ECONNRESET)),
             len => len,
@@ -194,13 +194,13 @@ impl Bypass {
         // A program that peeks would otherwise never see past the switch.
         let mut rest = limited(into, len, u64::MAX);
         let more = if rest.is_empty() { None } else { self.recv_or_end(socket, &mut rest, flags) };
-        self.advance(ledger);
+        self.advance(shared);
         Ok(len + more.and_then(Result::ok).unwrap_or(0))
     }
 
     fn recv_on_tcp(
         &mut self,
-        ledger: &Ledger,
+        shared: &ForkSharedState,
         most: u64,
         into: &mut [IoSliceMut],
         flags: c_int,
@@ -209,18 +209,23 @@ impl Bypass {
             kernel::recv(self.tcp().as_raw_fd(), &mut limited(into, 0, most), flags & MSG_PEEK)?;
         if flags & MSG_PEEK == 0 {
             self.state.read_from_tcp(len);
-            ledger.count(Direction::In, len);
+            shared.count(Direction::In, len);
         }
         Ok(len)
     }
 
-    pub fn send(&mut self, socket: &Socket, ledger: &Ledger, from: &[IoSlice]) -> Outcome<usize> {
+    pub fn send(
+        &mut self,
+        socket: &Socket,
+        shared: &ForkSharedState,
+        from: &[IoSlice],
+    ) -> Outcome<usize> {
         if let Some(outcome) = self.send_fast(socket, from) {
             return outcome;
         }
         if self.state.writing() == Writing::Sdp {
             // The data stream has failed. The control stream says why, now or in a moment.
-            self.advance(ledger);
+            self.advance(shared);
         }
         match self.state.writing() {
             Writing::Tcp | Writing::Invited => Err(Stop::Kernel),
@@ -272,7 +277,7 @@ impl Bypass {
     }
 
     #[inline]
-    pub fn poll(&mut self, ledger: &Ledger, interest: Events) -> Events {
+    pub fn poll(&mut self, shared: &ForkSharedState, interest: Events) -> Events {
         let wanted = self.data_interest(interest);
         if wanted.is_empty() {
             return self.standing_events();
@@ -282,7 +287,7 @@ impl Bypass {
         let ready = if is_offset
             || ready.contains(Readiness::READ_CLOSED) && wanted.contains(Readiness::READ)
         {
-            self.advance(ledger);
+            self.advance(shared);
             self.data.stream.poll_ready(wanted)
         } else {
             ready
@@ -298,12 +303,12 @@ impl Bypass {
     }
 
     /// Any other change reroutes the socket, which wakes everyone.
-    pub fn arm_for(&mut self, ledger: &Ledger, interest: Events, waker: &Waker) -> Events {
+    pub fn arm_for(&mut self, shared: &ForkSharedState, interest: Events, waker: &Waker) -> Events {
         let wanted = self.data_interest(interest - Events::RDHUP);
         if !wanted.is_empty() {
             self.data.stream.arm(wanted, waker);
         }
-        self.poll(ledger, interest)
+        self.poll(shared, interest)
     }
 }
 

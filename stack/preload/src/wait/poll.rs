@@ -46,7 +46,7 @@ fn look(fds: &mut [pollfd], is_first: bool) -> Look {
     let mut look = Look::default();
     for entry in fds {
         let (interest, fd) = (interest(entry), entry.fd);
-        let known = if table::has_backlog(fd) && interest.is_only_input() {
+        let known = if table::readable_hint(fd) && interest.is_only_input() {
             Ok(Events::IN)
         } else {
             look.ask_carrier(fd, interest)
@@ -126,14 +126,14 @@ pub fn poll(
                 ready = count_ready(fds);
             }
         } else {
-            let nap = deadline.left();
-            if nap != Some(Duration::ZERO) {
-                sleep(fds, table::socket, nap, mask)?;
+            let timeout = deadline.left();
+            if timeout != Some(Duration::ZERO) {
+                sleep(fds, table::socket, timeout, mask)?;
             } else if needs_kernel || mask.is_some() {
                 ask_kernel(fds, mask)?;
             }
             ready = count_ready(fds);
-            if ready == 0 && nap == Some(Duration::ZERO) {
+            if ready == 0 && timeout == Some(Duration::ZERO) {
                 return check_interruptions(mask).map(|()| 0);
             }
         }
@@ -151,10 +151,10 @@ pub fn sleep_on(
     socket: &Arc<Socket>,
     fd: RawFd,
     events: Events,
-    nap: Option<Duration>,
+    timeout: Option<Duration>,
 ) -> Outcome<Events> {
     let mut entry = [pollfd { fd, events: events.bits() as i16, revents: 0 }];
-    sleep(&mut entry, |_| Some(socket.clone()), nap, None)?;
+    sleep(&mut entry, |_| Some(socket.clone()), timeout, None)?;
     Ok(Events::from_bits_truncate(entry[0].revents as u32))
 }
 
@@ -163,15 +163,15 @@ struct Armed {
     index: usize,
     socket: Arc<Socket>,
     carrier: Option<SharedCarrier>,
-    /// Where its doorbell is among the polled descriptors.
-    doorbell: Option<usize>,
+    /// Where its event descriptor is among the polled descriptors.
+    event_fd: Option<usize>,
 }
 
 /// Sleeps once, unless something is ready, and sets each `revents`.
 fn sleep(
     fds: &mut [pollfd],
     socket_of: impl Fn(RawFd) -> Option<Arc<Socket>>,
-    mut nap: Option<Duration>,
+    mut timeout: Option<Duration>,
     mask: Option<&sigset_t>,
 ) -> Outcome<()> {
     let sleep = Sleep::prepare();
@@ -184,34 +184,36 @@ fn sleep(
         let mut part = Some(*entry).filter(|entry| entry.fd >= 0);
         if let Some(socket) = socket_of(entry.fd) {
             socket.add_sleeper(&waker);
-            let (carrier, mut doorbell) = (socket.carrier(), None);
+            let (carrier, mut event_fd) = (socket.carrier(), None);
             if let Some(carrier) = &carrier {
                 part = kernel_part(entry, carrier.kernel_events());
-                if let Some(fd) = carrier.doorbell() {
-                    doorbell = Some(polled.len());
+                if let Some(fd) = carrier.event_fd() {
+                    event_fd = Some(polled.len());
                     polled.push(pollfd { fd, events: libc::POLLIN, revents: 0 });
                 }
                 if carrier.arm(&socket, interest(entry), &waker).intersects(interest(entry)) {
-                    nap = Some(Duration::ZERO);
+                    timeout = Some(Duration::ZERO);
                 }
             }
-            armed.push(Armed { index, socket, carrier, doorbell });
+            armed.push(Armed { index, socket, carrier, event_fd });
         }
         if let Some(part) = part {
             origins.push((index, polled.len()));
             polled.push(part);
         }
     }
-    let outcome = sleep.poll(&mut polled, nap, mask);
+    let outcome = sleep.poll(&mut polled, timeout, mask);
     origins.iter().for_each(|&(index, place)| fds[index].revents = polled[place].revents);
     note_kernel(count_ready(fds) > 0);
-    for Armed { index, socket, carrier, doorbell } in armed {
+    for Armed { index, socket, carrier, event_fd } in armed {
         socket.remove_sleeper(&waker);
         let Some(carrier) = carrier else { continue };
-        // First, or answering would ask for another ring.
+        // Disarm first, or draining would ask the peer for another notification.
         carrier.disarm(&waker);
-        if let Some(rung) = doorbell.map(|place| polled[place].revents).filter(|rung| *rung != 0) {
-            carrier.answer_doorbell(rung & !libc::POLLIN != 0);
+        if let Some(revents) =
+            event_fd.map(|place| polled[place].revents).filter(|revents| *revents != 0)
+        {
+            carrier.drain_event_fd(revents & !libc::POLLIN != 0);
         }
         let (interest, entry) = (interest(&fds[index]), &mut fds[index]);
         entry.revents |= (carrier.poll(&socket, interest) & interest).bits() as i16;

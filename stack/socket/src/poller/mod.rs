@@ -212,3 +212,61 @@ impl<T> Slot<T> {
         is_armed
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether it has been armed.
+    struct Source(bool);
+
+    impl Pollable<()> for Source {
+        fn arm(&mut self, _: Key, (): ()) -> bool {
+            self.0 = true;
+            true
+        }
+    }
+
+    fn add_busy(poller: &mut Poller<Source>) -> Key {
+        let key = poller.next_key();
+        poller.insert(Source(false));
+        poller.make_busy(key);
+        key
+    }
+
+    #[test]
+    fn a_pass_that_runs_out_of_room_is_continued_by_the_next() {
+        let (mut poller, mut served) = (Poller::new(1), Vec::new());
+        let keys = [(); 3].map(|()| add_busy(&mut poller));
+        for _ in 0..3 {
+            poller.poll_busy((), 2, |key, _, _| {
+                served.push(key);
+                Polled::Ready
+            });
+        }
+        assert_eq!(served, [keys, keys].concat());
+    }
+
+    #[test]
+    fn an_idle_source_is_armed_once_it_has_cooled() {
+        let mut poller = Poller::new(10);
+        let key = add_busy(&mut poller);
+        for (now, is_armed) in [(9, false), (10, true)] {
+            poller.now = now;
+            poller.poll_busy((), 1, |_, _, _| Polled::Idle);
+            assert_eq!(poller.get_mut(key).unwrap().0, is_armed);
+        }
+        assert_eq!(poller.busy_count(), 0);
+    }
+
+    #[test]
+    fn removed_sources_leave_the_busy_list_without_a_pass() {
+        let mut poller = Poller::new(1);
+        add_busy(&mut poller);
+        for _ in 0..100 {
+            let key = add_busy(&mut poller);
+            assert!(poller.remove(key).is_some() && poller.get_mut(key).is_none());
+        }
+        assert!(poller.busy_count() <= 2);
+    }
+}

@@ -9,18 +9,19 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::{Connection, NAP};
+use super::{Connection, POLL_INTERVAL};
 use crate::carrier::Events;
 use crate::guard::lock;
 use crate::kernel::{self, borrow};
 use crate::process;
-use crate::upgrade::ledger::Pages;
+use crate::upgrade::fork_state::Pages;
 use crate::upgrade::{agent, diag, tcp};
 
-/// An agent that has not even begun to go back by then is not in this process's memory.
-const AGENT_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a `vfork` child waits for the agent to begin the return to TCP. An agent that has not
+/// begun by then does not share the child's memory, and never will.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
 
-const LONGEST_NAP: Duration = Duration::from_millis(10);
+const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 impl Connection {
     /// Call before each use. After a fork, the first one may have to get the connection back.
@@ -38,7 +39,7 @@ impl Connection {
 
     #[cold]
     fn become_user(&self) {
-        lock(&self.state).ledger.add_user();
+        lock(&self.state).shared.add_user();
         self.await_tcp(|driver| driver != process::id());
         self.is_unclaimed.store(false, SeqCst);
     }
@@ -46,7 +47,7 @@ impl Connection {
     /// Keeps it on TCP for good. A `vfork` child may call this, so it touches no stream.
     pub fn pin(&self, reason: &'static str) {
         lock(&self.state).pin(reason);
-        if let Some(fd) = self.descriptor().filter(|_| !process::is_borrowed()) {
+        if let Some(fd) = self.descriptor().filter(|_| !process::in_vfork_child()) {
             diag::set_mark(fd, false);
         }
         self.await_tcp(|_| true);
@@ -61,26 +62,26 @@ impl Connection {
         let began = Instant::now();
         loop {
             let state = lock(&self.state);
-            let Some(driver) = state.ledger.driver().filter(|pid| is_in_the_way(*pid)) else {
+            let Some(driver) = state.shared.driver().filter(|pid| is_in_the_way(*pid)) else {
                 return;
             };
             let is_unheard =
                 state.bypass.as_ref().is_some_and(|bypass| !bypass.state.is_going_back());
-            if is_unheard && began.elapsed() > AGENT_PATIENCE && process::is_borrowed() {
+            if is_unheard && began.elapsed() > AGENT_TIMEOUT && process::in_vfork_child() {
                 return;
             }
             if driver != process::id() && is_dead(driver) {
-                if let Some(fd) = self.descriptor().filter(|_| state.ledger.is_fragile.load(SeqCst))
+                if let Some(fd) = self.descriptor().filter(|_| state.shared.is_fragile.load(SeqCst))
                 {
                     tcp::reset(borrow(fd));
                 }
-                state.ledger.is_pinned.store(true, SeqCst);
-                return state.ledger.stop_driving();
+                state.shared.is_pinned.store(true, SeqCst);
+                return state.shared.stop_driving();
             }
-            state.ledger.is_recalled.store(true, SeqCst);
+            state.shared.is_recalled.store(true, SeqCst);
             drop(state);
             agent::recall(driver);
-            thread::sleep((began.elapsed() / 4).clamp(NAP, LONGEST_NAP));
+            thread::sleep((began.elapsed() / 4).clamp(POLL_INTERVAL, LONGEST_POLL_INTERVAL));
         }
     }
 
@@ -89,25 +90,25 @@ impl Connection {
         if state.has_let_go {
             return;
         }
-        if !state.ledger.is_shared() {
-            if agent::bell_of(process::id()).is_none() || !state.ledger.share(pages) {
+        if !state.shared.is_shared() {
+            if agent::wake_word_of(process::id()).is_none() || !state.shared.share(pages) {
                 drop(state);
                 return self.pin("there was no memory to share it");
             }
-            let is_in_use = state.meeting.is_some()
+            let is_in_use = state.rendezvous.is_some()
                 || state.bypass.is_some()
                 || state.in_kernel != [0; 2]
                 || self.was_polled.load(Relaxed);
-            if is_in_use { state.ledger.add_user() } else { self.is_unclaimed.store(true, SeqCst) }
+            if is_in_use { state.shared.add_user() } else { self.is_unclaimed.store(true, SeqCst) }
         }
-        state.ledger.add_holder();
+        state.shared.add_holder();
     }
 
     pub fn forked(&self) {
         let mut state = lock(&self.state);
-        (state.meeting, state.bypass, state.in_kernel) = (None, None, [0; 2]);
+        (state.rendezvous, state.bypass, state.in_kernel) = (None, None, [0; 2]);
         (state.activity, state.setbacks) = (0, 0);
-        state.brake.review(|| false);
+        state.throttle.review(|| false);
         self.routing.store(Events::all().bits(), SeqCst);
         self.is_unclaimed.store(true, SeqCst);
     }
@@ -119,10 +120,10 @@ impl Connection {
                 return;
             }
             if closes {
-                state.meeting = None;
-                state.bypass.iter_mut().for_each(|bypass| bypass.advance(&state.ledger));
+                state.rendezvous = None;
+                state.bypass.iter_mut().for_each(|bypass| bypass.advance(&state.shared));
             }
-            let has_others = state.ledger.remove_holder();
+            let has_others = state.shared.remove_holder();
             if !has_others {
                 self.report(state, None);
             }
@@ -130,7 +131,7 @@ impl Connection {
             let is_in_transit = !bypass.ends.is_on_one_host && !bypass.state.is_lost();
             if has_others || is_in_transit || bypass.state.is_going_back() {
                 bypass.state.go_back();
-                bypass.advance(&state.ledger);
+                bypass.advance(&state.shared);
             } else if closes {
                 bypass.say_goodbye();
                 state.bypass = None;
@@ -143,14 +144,14 @@ impl Connection {
         let is_going_back =
             || lock(&self.state).bypass.as_ref().is_some_and(|it| it.state.is_going_back());
         while is_going_back() && Instant::now() < deadline {
-            thread::sleep(NAP * 5);
+            thread::sleep(POLL_INTERVAL * 5);
         }
     }
 
     pub fn rejoin(&self) {
         let mut state = lock(&self.state);
         if std::mem::take(&mut state.has_let_go) {
-            state.ledger.add_holder();
+            state.shared.add_holder();
             self.is_unclaimed.store(true, SeqCst);
         }
     }

@@ -13,11 +13,11 @@ use crate::process;
 
 const NOBODY: i32 = 0;
 const SEVERAL: i32 = -1;
-const LEDGERS_PER_PAGE: usize = 64;
+const STATES_PER_PAGE: usize = 64;
 
 /// All zeros is a connection that one process holds.
 #[derive(Default)]
-pub struct Ledger {
+pub struct ForkSharedState {
     /// The processes that hold it, less one. One that dies unseen stays counted, which is safe.
     others: AtomicI32,
     /// The only holder that has used it since it was shared, [`NOBODY`] or [`SEVERAL`].
@@ -33,7 +33,7 @@ pub struct Ledger {
     pub is_fragile: AtomicBool,
 }
 
-impl Ledger {
+impl ForkSharedState {
     pub fn on_tcp(&self, direction: Direction) -> u64 {
         self.on_tcp[direction as usize].load(SeqCst)
     }
@@ -129,26 +129,26 @@ impl<T> Drop for Shared<T> {
     }
 }
 
-type Page = Shared<[Ledger; LEDGERS_PER_PAGE]>;
+type Page = Shared<[ForkSharedState; STATES_PER_PAGE]>;
 
-/// Hands out shared ledgers during one fork.
+/// Hands out shared memory for the states during one fork.
 #[derive(Default)]
 pub struct Pages(Option<(Arc<Page>, usize)>);
 
 impl Pages {
     fn next(&mut self) -> Option<(Arc<Page>, usize)> {
         self.0 = match self.0.take() {
-            Some((page, index)) if index + 1 < LEDGERS_PER_PAGE => Some((page, index + 1)),
-            // SAFETY: a ledger is made of atomics.
+            Some((page, index)) if index + 1 < STATES_PER_PAGE => Some((page, index + 1)),
+            // SAFETY: the state is made of atomics.
             _ => unsafe { Page::zeroed() }.map(|page| (Arc::new(page), 0)),
         };
         self.0.clone()
     }
 }
 
-/// Where a connection's ledger is. Most are never shared.
+/// Where a connection's state is. Most are never shared.
 pub enum Place {
-    Private(Ledger),
+    Private(ForkSharedState),
     Shared(Arc<Page>, usize),
 }
 
@@ -157,7 +157,7 @@ impl Place {
         matches!(self, Self::Shared(..))
     }
 
-    /// Moves it to where a child will see it, with no user. False if there is no memory.
+    /// Moves the state to where a child will see it, with no user. False if there is no memory.
     pub fn share(&mut self, pages: &mut Pages) -> bool {
         let Some((page, index)) = pages.next() else { return false };
         let new = &page[index];
@@ -174,19 +174,20 @@ impl Place {
 }
 
 impl Deref for Place {
-    type Target = Ledger;
+    type Target = ForkSharedState;
 
-    fn deref(&self) -> &Ledger {
+    fn deref(&self) -> &ForkSharedState {
         match self {
-            Self::Private(ledger) => ledger,
+            Self::Private(state) => state,
             Self::Shared(page, index) => &page[*index],
         }
     }
 }
 
-/// What wakes one process's agent. Processes may share one, and then wake each other needlessly.
-pub struct Bell {
-    pub rings: AtomicU32,
-    /// Counts the rings that came with a recall.
+/// The futex on which one process's agent sleeps. Processes may share one, and then wake each other
+/// needlessly.
+pub struct WakeWord {
+    pub notifications: AtomicU32,
+    /// Counts the notifications that asked for a return to TCP.
     pub recalls: AtomicU32,
 }

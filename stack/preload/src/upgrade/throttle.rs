@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use super::diag;
-use super::meeting::Ends;
+use super::rendezvous::Ends;
 
 const MOVE_BY: u64 = 1 << 20;
 
@@ -18,7 +18,7 @@ pub const PIECE: u64 = MOVE_BY / 2;
 const LONGEST_STOP: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Brake {
+pub enum TcpThrottle {
     /// Nothing is known of the peer yet.
     #[default]
     Untried,
@@ -30,7 +30,7 @@ pub enum Brake {
     Off,
 }
 
-impl Brake {
+impl TcpThrottle {
     pub fn towards(ends: Ends) -> Self {
         if !ends.is_on_one_host {
             return if ends.is_allowed() { Self::Released } else { Self::Off };

@@ -23,7 +23,7 @@ use crate::{config, kernel};
 const GREETING: &[u8; 8] = b"SDPmove\x01";
 const HELLO_LEN: usize = 13;
 
-/// What the streams of a named meeting show as their address. It holds no port.
+/// What the streams of a named rendezvous show as their address. It holds no port.
 const NOMINAL: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, u16::MAX);
 
 /// How long to wait for the peer to become busy too.
@@ -31,7 +31,7 @@ const LIFETIME: Duration = Duration::from_secs(30);
 const FIRST_REDIAL: Duration = Duration::from_millis(4);
 
 /// Beyond this many unchecked streams the oldest is dropped, so silent strangers block nobody.
-const MAX_GUESTS: usize = 8;
+const MAX_CANDIDATES: usize = 8;
 
 /// The two ends of the TCP connection.
 #[derive(Clone, Copy)]
@@ -67,7 +67,7 @@ impl Ends {
 }
 
 /// One of the two streams, until its hello has been checked.
-struct Guest {
+struct Candidate {
     stream: SdpStream,
     /// What it is for, once known: 0 for control and 1 for data.
     purpose: Option<u8>,
@@ -75,12 +75,12 @@ struct Guest {
     is_checked: bool,
 }
 
-pub struct Meeting {
+pub struct Rendezvous {
     pub tcp: OwnedFd,
     pub ends: Ends,
     builder: Builder,
     listener: Option<SdpListener>,
-    guests: Vec<Guest>,
+    candidates: Vec<Candidate>,
     began: Instant,
     next_try: Instant,
 }
@@ -91,10 +91,10 @@ pub enum Progress {
     /// It must be polled again soon.
     Retrying,
     /// The control stream and the data stream.
-    Met([SdpStream; 2]),
+    Done([SdpStream; 2]),
 }
 
-impl Meeting {
+impl Rendezvous {
     pub fn new(tcp: OwnedFd, ends: Ends) -> Self {
         let builder = Builder::new().path(Path::BCopy).exit_flush(false);
         let (client, server) = ends.client_and_server();
@@ -108,12 +108,12 @@ impl Meeting {
             builder.transport(Transport::Verbs).source(ends.local.ip())
         };
         let began = Instant::now();
-        Self { tcp, ends, builder, listener: None, guests: Vec::new(), began, next_try: began }
+        Self { tcp, ends, builder, listener: None, candidates: Vec::new(), began, next_try: began }
     }
 
-    /// Whether the peer is known to be here, so that the meeting will soon be over.
+    /// Whether the peer is known to be here, so that the rendezvous will soon be over.
     pub fn is_imminent(&self) -> bool {
-        self.ends.is_on_one_host && !self.guests.is_empty()
+        self.ends.is_on_one_host && !self.candidates.is_empty()
     }
 
     pub fn poll(&mut self, waker: &Waker) -> io::Result<Progress> {
@@ -121,7 +121,7 @@ impl Meeting {
         if now - self.began > LIFETIME {
             return Err(io::Error::new(ErrorKind::TimedOut, "the peer does not run the library"));
         }
-        if self.listener.is_none() && self.guests.is_empty() {
+        if self.listener.is_none() && self.candidates.is_empty() {
             if now < self.next_try {
                 let is_soon = now - self.began < Duration::from_secs(1);
                 return Ok(if is_soon { Progress::Retrying } else { Progress::Waiting });
@@ -129,15 +129,15 @@ impl Meeting {
             self.next_try = now + FIRST_REDIAL + (now - self.began) / 2;
             self.open()?;
         }
-        self.let_in(waker)?;
-        let count = self.guests.len();
-        for mut guest in std::mem::take(&mut self.guests) {
-            if self.check(&mut guest, waker).is_ok() {
-                self.guests.push(guest);
+        self.accept_candidates(waker)?;
+        let count = self.candidates.len();
+        for mut candidate in std::mem::take(&mut self.candidates) {
+            if self.check(&mut candidate, waker).is_ok() {
+                self.candidates.push(candidate);
             }
         }
-        if self.listener.is_none() && self.guests.len() < count.max(1) {
-            self.guests.clear();
+        if self.listener.is_none() && self.candidates.len() < count.max(1) {
+            self.candidates.clear();
             return Ok(Progress::Retrying);
         }
         self.conclude()
@@ -154,79 +154,98 @@ impl Meeting {
         }
         for purpose in [Some(0), Some(1)] {
             let stream = self.builder.connect_nonblocking(address)?;
-            self.guests.push(Guest { stream, purpose, is_greeted: false, is_checked: false });
+            self.candidates.push(Candidate {
+                stream,
+                purpose,
+                is_greeted: false,
+                is_checked: false,
+            });
         }
         Ok(())
     }
 
-    fn let_in(&mut self, waker: &Waker) -> io::Result<()> {
+    fn accept_candidates(&mut self, waker: &Waker) -> io::Result<()> {
         let Some(listener) = &self.listener else { return Ok(()) };
-        for _ in 0..MAX_GUESTS {
+        for _ in 0..MAX_CANDIDATES {
             if listener.arm(waker).is_empty() {
                 return Ok(());
             }
             let stream = listener.accept()?.0;
             stream.set_nonblocking(true)?;
-            self.guests.push(Guest { stream, purpose: None, is_greeted: false, is_checked: false });
-            if self.guests.len() > MAX_GUESTS {
-                self.guests.remove(0);
+            self.candidates.push(Candidate {
+                stream,
+                purpose: None,
+                is_greeted: false,
+                is_checked: false,
+            });
+            if self.candidates.len() > MAX_CANDIDATES {
+                self.candidates.remove(0);
             }
         }
         waker.wake_by_ref();
         Ok(())
     }
 
-    fn greet(&self, guest: &mut Guest) -> io::Result<()> {
+    fn greet(&self, candidate: &mut Candidate) -> io::Result<()> {
         let identity = match self.ends.is_on_one_host {
             true => rustix::fs::fstat(self.tcp.as_fd())?.st_ino as u32,
             false => self.ends.ports(),
         };
-        let hello = [GREETING, &[guest.purpose.unwrap_or(0)][..], &identity.to_le_bytes()].concat();
-        guest.is_greeted = true;
-        (&guest.stream).write_all(&hello)
+        let hello =
+            [GREETING, &[candidate.purpose.unwrap_or(0)][..], &identity.to_le_bytes()].concat();
+        candidate.is_greeted = true;
+        (&candidate.stream).write_all(&hello)
     }
 
     /// An error means that the stream is of no use.
-    fn check(&self, guest: &mut Guest, waker: &Waker) -> io::Result<()> {
-        if self.listener.is_none() && !guest.is_greeted {
-            if !guest.stream.arm(Readiness::WRITE, waker).contains(Readiness::WRITE) {
+    fn check(&self, candidate: &mut Candidate, waker: &Waker) -> io::Result<()> {
+        if self.listener.is_none() && !candidate.is_greeted {
+            if !candidate.stream.arm(Readiness::WRITE, waker).contains(Readiness::WRITE) {
                 return Ok(());
             }
-            self.greet(guest)?;
+            self.greet(candidate)?;
         }
-        if guest.is_checked || !guest.stream.arm(Readiness::READ, waker).contains(Readiness::READ) {
+        if candidate.is_checked
+            || !candidate.stream.arm(Readiness::READ, waker).contains(Readiness::READ)
+        {
             return Ok(());
         }
         let mut hello = [0; HELLO_LEN];
-        (&guest.stream).read_exact(&mut hello)?;
+        (&candidate.stream).read_exact(&mut hello)?;
         let [greeting @ .., purpose, a, b, c, d] = hello;
         let (identity, Ends { local, peer, .. }) = (u32::from_le_bytes([a, b, c, d]), self.ends);
         let is_the_peer = match self.ends.is_on_one_host {
-            true => owner::is_at_other_end(&guest.stream, local, peer, identity),
+            true => owner::is_at_other_end(&candidate.stream, local, peer, identity),
             false => {
                 identity == self.ends.ports()
-                    && guest.stream.peer_addr()?.ip().to_canonical() == peer.ip()
+                    && candidate.stream.peer_addr()?.ip().to_canonical() == peer.ip()
             }
         };
-        guest.is_checked = is_the_peer
+        candidate.is_checked = is_the_peer
             && greeting == *GREETING
-            && *guest.purpose.get_or_insert(purpose) == purpose;
-        if guest.is_checked { Ok(()) } else { Err(ErrorKind::PermissionDenied.into()) }
+            && *candidate.purpose.get_or_insert(purpose) == purpose;
+        if candidate.is_checked { Ok(()) } else { Err(ErrorKind::PermissionDenied.into()) }
     }
 
     fn conclude(&mut self) -> io::Result<Progress> {
-        let find = |guests: &[Guest], purpose| {
-            guests.iter().rposition(|guest| guest.is_checked && guest.purpose == Some(purpose))
+        let find = |candidates: &[Candidate], purpose| {
+            candidates
+                .iter()
+                .rposition(|candidate| candidate.is_checked && candidate.purpose == Some(purpose))
         };
-        let (Some(control), Some(data)) = (find(&self.guests, 0), find(&self.guests, 1)) else {
+        let (Some(control), Some(data)) = (find(&self.candidates, 0), find(&self.candidates, 1))
+        else {
             return Ok(Progress::Waiting);
         };
-        let mut guests = std::mem::take(&mut self.guests);
+        let mut candidates = std::mem::take(&mut self.candidates);
         for index in [control, data] {
-            if !guests[index].is_greeted {
-                self.greet(&mut guests[index])?;
+            if !candidates[index].is_greeted {
+                self.greet(&mut candidates[index])?;
             }
         }
-        Ok(Progress::Met([guests[control].stream.try_clone()?, guests[data].stream.try_clone()?]))
+        Ok(Progress::Done([
+            candidates[control].stream.try_clone()?,
+            candidates[data].stream.try_clone()?,
+        ]))
     }
 }
