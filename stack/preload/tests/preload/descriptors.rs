@@ -188,3 +188,18 @@ fn no_log_line_goes_to_a_connection_on_standard_error() {
         assert_eq!(recv(&near, 1, 0), Ok(vec![]));
     }
 }
+
+#[test]
+fn a_thread_that_has_slept_leaves_no_descriptor_behind() {
+    like_tcp(|| {
+        let (near, _far) = pair();
+        let sleep_in_a_thread = || {
+            let fd = near.as_raw_fd();
+            assert_eq!(std::thread::spawn(move || poll(&fd, POLLIN, 5)).join().unwrap(), 0);
+        };
+        sleep_in_a_thread();
+        let before = open_descriptors().len();
+        (0..20).for_each(|_| sleep_in_a_thread());
+        assert_eq!(open_descriptors().len(), before);
+    });
+}
