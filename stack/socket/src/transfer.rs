@@ -4,35 +4,71 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::ptr::NonNull;
 
 use crate::connection::{Connection, Wait};
-use crate::engine::{Engine, Reading, is_would_block, would_block};
-use crate::{Path, lifecycle};
+use crate::engine::{Engine, ReadCall, WriteCall, would_block};
+use crate::lifecycle;
 
 /// Slices that add up to no more than this are joined, and go as one message.
 const JOINED_LEN: usize = 2048;
 
-/// Takes lent memory away from the adapter if a panic unwinds through the call that lent it.
-struct Loan<'a>(&'a Connection);
+/// What the two kinds of call have in common.
+trait Call {
+    fn poll(&mut self, engine: &mut Engine) -> io::Result<usize>;
+    fn interrupt(&mut self, engine: &mut Engine, error: io::Error);
+    fn is_lent(&self) -> bool;
+    fn is_finished(&self) -> bool;
+}
 
-impl Loan<'_> {
-    /// `thread::panicking` would not do: it also holds in a destructor that is merely writing.
-    fn during<T>(self, call: impl FnOnce() -> T) -> T {
-        let outcome = call();
-        std::mem::forget(self);
-        outcome
+macro_rules! impl_call {
+    ($($call:ty),*) => {$(
+        impl Call for $call {
+            fn poll(&mut self, engine: &mut Engine) -> io::Result<usize> {
+                self.poll(engine)
+            }
+
+            fn interrupt(&mut self, engine: &mut Engine, error: io::Error) {
+                self.interrupt(engine, error);
+            }
+
+            fn is_lent(&self) -> bool {
+                <$call>::is_lent(self)
+            }
+
+            fn is_finished(&self) -> bool {
+                <$call>::is_finished(self)
+            }
+        }
+    )*};
+}
+
+impl_call!(ReadCall, WriteCall);
+
+/// A call under way. It takes lent memory away from the adapter if a panic unwinds through it.
+struct Running<'a, C: Call>(&'a Connection, Option<C>);
+
+impl<C: Call> Running<'_, C> {
+    /// The result of a call whose wait has ended in `outcome`.
+    #[inline(always)]
+    fn finish(&mut self, outcome: io::Result<usize>) -> io::Result<usize> {
+        match (outcome, &mut self.1) {
+            (Err(error), Some(call)) if !call.is_finished() => {
+                self.0.call(|engine| call.interrupt(engine, error))?;
+                self.0.block(Wait::Loan, |engine, _| {
+                    let outcome = call.poll(engine);
+                    if call.is_finished() { Ok(outcome) } else { Err(would_block()) }
+                })?
+            }
+            (outcome, _) => outcome,
+        }
     }
 }
 
-impl Drop for Loan<'_> {
+impl<C: Call> Drop for Running<'_, C> {
+    #[inline(always)]
     fn drop(&mut self) {
-        let _ = self.0.call(Engine::revoke_loans);
+        if self.1.as_ref().is_some_and(C::is_lent) {
+            let _ = self.0.call(Engine::revoke_loans);
+        }
     }
-}
-
-/// How the part of a call that can only copy ended.
-enum Copied {
-    Done(usize),
-    /// The rest needs the caller's memory.
-    NeedsLoan(Path),
 }
 
 impl Connection {
@@ -46,53 +82,20 @@ impl Connection {
 
     #[inline(never)]
     fn read_in_general(&self, into: &mut [u8]) -> io::Result<usize> {
-        let room = into.len();
-        loop {
-            let copied = self.block_to_fill(
-                Wait::Read,
-                |copied| matches!(copied, Copied::Done(len) if (1..room).contains(len)),
-                #[inline(always)]
-                |engine, attempt| {
-                    engine.stats_mut().reads += u64::from(!attempt.waited);
-                    let outcome = engine.read_as(
-                        into,
-                        Reading { may_lend: attempt.may_block, just_woke: attempt.expects_one },
-                    );
-                    if is_would_block(&outcome) && attempt.may_block {
-                        if engine.wants_sink() {
-                            return Ok(Copied::NeedsLoan(Path::ReadZCopy));
-                        }
-                        engine.invite_zero_copy(into.len());
-                    }
-                    outcome.map(Copied::Done)
-                },
-            )?;
-            match copied {
-                Copied::Done(len) => return Ok(len),
-                Copied::NeedsLoan(_) => {
-                    if let len @ 1.. = Loan(self).during(|| self.read_by_loan(into))? {
-                        return Ok(len);
-                    }
-                }
-            }
-        }
-    }
-
-    /// An RDMA Read ends within the transport's retry time, so nothing needs to interrupt this.
-    #[inline(never)]
-    fn read_by_loan(&self, into: &mut [u8]) -> io::Result<usize> {
-        let mut memory = Some(NonNull::from(into));
-        self.block(Wait::Loan, |engine, _| {
-            if let Some(memory) = memory.take() {
-                if !engine.wants_sink() {
-                    return Ok(0);
-                }
-                // SAFETY: `into` stays borrowed until `take_sink` has succeeded: nothing else ends
-                // this wait but a panic, and then the `Loan` revokes it.
-                unsafe { engine.lend_sink(memory) };
-            }
-            engine.take_sink()
-        })
+        let (memory, mut running) = (NonNull::from(into), Running(self, None));
+        let outcome = self.block_to_fill(
+            Wait::Read,
+            |len| (1..memory.len()).contains(len),
+            #[inline(always)]
+            |engine, attempt| {
+                // SAFETY: `into` stays borrowed until the call is finished or its loan revoked.
+                let new = || unsafe { ReadCall::new(memory, attempt.may_block) };
+                let call = running.1.get_or_insert_with(new);
+                call.expect_one(attempt.expects_one);
+                call.poll(engine)
+            },
+        );
+        running.finish(outcome)
     }
 
     pub fn read_vectored(&self, slices: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
@@ -118,56 +121,22 @@ impl Connection {
 
     #[inline(never)]
     fn write_in_general(&self, bytes: &[u8]) -> io::Result<usize> {
-        let mut written = 0;
-        let copied = self.block(
+        let mut running = Running(self, None);
+        let outcome = self.block_to_fill(
             Wait::Write,
+            |&len| len < bytes.len(),
             #[inline(always)]
             |engine, attempt| {
-                engine.stats_mut().writes += u64::from(!attempt.waited);
-                if attempt.may_block && !attempt.waited {
-                    let path = engine.choose_path(bytes.len());
-                    if path != Path::BCopy {
-                        return Ok(Copied::NeedsLoan(path));
-                    }
-                }
-                written += engine.write_part(&bytes[written..], written == 0)?;
-                if written < bytes.len() { Err(would_block()) } else { Ok(Copied::Done(written)) }
+                // SAFETY: `bytes` stays borrowed until the call is finished or its loan revoked.
+                let new = || unsafe { WriteCall::new(NonNull::from(bytes), attempt.may_block) };
+                running.1.get_or_insert_with(new).poll(engine)
             },
         );
-        match copied {
-            Ok(Copied::Done(len)) => Ok(len),
-            Ok(Copied::NeedsLoan(path)) => Loan(self).during(|| self.write_by_loan(bytes, path)),
-            Err(error) => {
-                lifecycle::yield_to_exit();
-                if written > 0 { Ok(written) } else { Err(error) }
-            }
+        let outcome = running.finish(outcome);
+        if !matches!(outcome, Ok(len) if len == bytes.len()) {
+            lifecycle::yield_to_exit();
         }
-    }
-
-    #[inline(never)]
-    fn write_by_loan(&self, bytes: &[u8], path: Path) -> io::Result<usize> {
-        let mut is_lent = false;
-        let outcome = self.block(Wait::Write, |engine, _| {
-            if !is_lent {
-                // SAFETY: `bytes` stays borrowed until `take_source` has given its answer, here or
-                // below; a panic makes the `Loan` revoke it.
-                unsafe { engine.lend_source(NonNull::from(bytes), path) }?;
-            }
-            let outcome = engine.take_source();
-            is_lent = is_would_block(&outcome);
-            outcome
-        });
-        if !is_lent {
-            return outcome;
-        }
-        // A timeout or a signal. The call cannot return while the peer can still reach the memory.
-        self.call(Engine::withdraw_source)?;
-        match self.block(Wait::Loan, |engine, _| engine.take_source())? {
-            // A timeout shorter than the wait for a reader must not refuse what BCopy would take.
-            0 if is_would_block(&outcome) => self.call(|engine| engine.write(bytes))?,
-            0 => outcome,
-            sent => Ok(sent),
-        }
+        outcome
     }
 
     pub fn write_vectored(&self, mut slices: &[IoSlice<'_>]) -> io::Result<usize> {

@@ -95,10 +95,10 @@ pub fn play(dice: &mut Dice<'_>, script: Script<'_>) -> u64 {
             engine.tick(now);
         }
     };
-    victim.withdraw_source(&mut engine, dice);
+    victim.interrupt_write(&mut engine, dice);
     wait(&mut engine, 3);
     victim.collect(&mut engine);
-    assert!(!victim.has_loan(), "a silent peer keeps lent memory");
+    assert!(!victim.is_in_call(), "a silent peer keeps lent memory");
     engine.abandon();
     wait(&mut engine, 61);
     assert!(engine.is_over(), "a silent peer keeps a closed connection");

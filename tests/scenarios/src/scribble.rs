@@ -90,7 +90,7 @@ pub fn play(dice: &mut Dice<'_>) -> bool {
         noticed |= engine.poll_closed().is_err_and(|error| error.to_string().contains("the peer"));
         engine.abort();
         party.collect(engine);
-        assert!(engine.is_over() && !party.has_loan(), "an abort did not end everything");
+        assert!(engine.is_over() && !party.is_in_call(), "an abort did not end everything");
         assert_eq!(engine.stats().costs.live_regions, 0, "a registration was left");
     }
     noticed

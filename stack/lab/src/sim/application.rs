@@ -3,8 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::ptr::NonNull;
 
-use sockets_direct::Path;
-use sockets_direct::engine::Engine;
+use sockets_direct::engine::{Engine, ReadCall, WriteCall};
 
 use super::{MAX_SIZE, Workload};
 
@@ -23,10 +22,9 @@ pub(super) struct Application {
     pub copied: usize,
     written: u64,
     read: u64,
-    /// The engine has one of the buffers, and the call that lent it has not returned.
-    is_lending: bool,
-    /// The write under way has chosen to copy.
-    is_copying: bool,
+    /// The call that has not returned yet.
+    writing: Option<WriteCall>,
+    reading: Option<ReadCall>,
 }
 
 impl Application {
@@ -53,8 +51,8 @@ impl Application {
             copied: 0,
             written: 0,
             read: 0,
-            is_lending: false,
-            is_copying: false,
+            writing: None,
+            reading: None,
         })
     }
 
@@ -78,12 +76,14 @@ impl Application {
         self.copied = 0;
         let outcome = match self.workload {
             _ if self.is_done() => Err(ErrorKind::WouldBlock.into()),
-            Workload::Unread { .. } => self.copy(),
-            Workload::Stream { .. } | Workload::Idle { .. } if self.is_connector => self.write(),
+            Workload::Unread { .. } => self.write(false),
+            Workload::Stream { .. } | Workload::Idle { .. } if self.is_connector => {
+                self.write(true)
+            }
             Workload::RoundTrips { .. }
                 if self.written / size < self.read / size + u64::from(self.is_connector) =>
             {
-                self.write()
+                self.write(true)
             }
             _ => self.receive(),
         };
@@ -98,55 +98,43 @@ impl Application {
         Ok(false)
     }
 
-    /// Where in the pattern the rest of the present write lies.
-    fn unwritten(&self) -> std::ops::Range<usize> {
-        let start = (self.written % PERIOD as u64) as usize;
-        start..start + self.size - (self.written % self.size as u64) as usize
-    }
-
-    fn copy(&mut self) -> io::Result<()> {
-        let range = self.unwritten();
-        self.is_copying = true;
-        let len = self.engine.write(&self.pattern[range.clone()])?;
-        (self.written, self.copied) = (self.written + len as u64, len);
-        self.is_copying = len < range.len();
-        Ok(())
-    }
-
-    fn write(&mut self) -> io::Result<()> {
-        if !self.is_lending {
-            let range = self.unwritten();
-            let path =
-                if self.is_copying { Path::BCopy } else { self.engine.choose_path(range.len()) };
-            if path == Path::BCopy {
-                return self.copy();
-            }
+    /// Succeeds if any bytes were written.
+    fn write(&mut self, may_block: bool) -> io::Result<()> {
+        let call = self.writing.get_or_insert_with(|| {
+            let start = (self.written % PERIOD as u64) as usize;
+            let rest =
+                &self.pattern[start..][..self.size - (self.written % self.size as u64) as usize];
             // SAFETY: the pattern never changes, and outlives the engine.
-            unsafe { self.engine.lend_source(NonNull::from(&self.pattern[range]), path) }?;
-            self.is_lending = true;
+            unsafe { WriteCall::new(NonNull::from(rest), may_block) }
+        });
+        let before = call.copied();
+        let outcome = call.poll(&mut self.engine);
+        self.copied = call.copied() - before;
+        if call.is_finished() {
+            self.writing = None;
         }
-        self.written += self.engine.take_source()? as u64;
-        self.is_lending = false;
+        self.written += match outcome {
+            Ok(len) => len - before,
+            Err(_) if self.copied > 0 => self.copied,
+            Err(error) => return Err(error),
+        } as u64;
         Ok(())
     }
 
     fn receive(&mut self) -> io::Result<()> {
-        let len = if self.is_lending {
-            let len = self.engine.take_sink()?;
-            self.is_lending = false;
-            len
-        } else {
-            match self.engine.read_or_lend(&mut self.inbox) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock && self.engine.wants_sink() => {
-                    // SAFETY: the inbox is not touched while it is lent, and outlives the engine.
-                    unsafe { self.engine.lend_sink(NonNull::from(&mut self.inbox[..])) };
-                    self.is_lending = true;
-                    return Ok(());
-                }
-                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-                outcome => outcome.inspect(|&len| self.copied = len)?,
-            }
-        };
+        let call = self.reading.get_or_insert_with(|| {
+            // SAFETY: the inbox is not touched until the call is finished, and outlives the engine.
+            unsafe { ReadCall::new(NonNull::from(&mut self.inbox[..]), true) }
+        });
+        let outcome = call.poll(&mut self.engine);
+        self.copied = call.copied();
+        if call.is_finished() {
+            self.reading = None;
+        }
+        let len = outcome?;
+        if len == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
         if self.inbox[..len] != self.pattern[(self.read % PERIOD as u64) as usize..][..len] {
             return Err(io::Error::new(
                 ErrorKind::InvalidData,

@@ -172,7 +172,6 @@ impl Connection {
         let mut inner = self.lock()?;
         let attempt = Attempt {
             may_block: !inner.options.nonblocking || wait.is_committed(),
-            waited: false,
             expects_one: false,
         };
         let mut outcome = inner.engine().and_then(|engine| call(engine, attempt));

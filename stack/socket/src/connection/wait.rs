@@ -58,12 +58,11 @@ impl Wait {
 #[derive(Clone, Copy)]
 pub(crate) struct Attempt {
     pub may_block: bool,
-    pub waited: bool,
     /// The call has just seen a message arrive, in a conversation.
     pub expects_one: bool,
 }
 
-const RETRY: Attempt = Attempt { may_block: true, waited: true, expects_one: false };
+const RETRY: Attempt = Attempt { may_block: true, expects_one: false };
 
 impl Connection {
     #[inline(always)]

@@ -300,7 +300,7 @@ impl Engine {
 
     /// Lets a source that gave up on ZCopy try again, now that a large read is waiting.
     #[inline]
-    pub(crate) fn invite_zero_copy(&mut self, read_len: usize) {
+    pub(super) fn invite_zero_copy(&mut self, read_len: usize) {
         let state = &mut self.state;
         let is_large = || read_len > state.tuning.stack_zcopy_threshold.min(64 << 10) / 2;
         if state.protocol.sink.mode() == Mode::Buffered

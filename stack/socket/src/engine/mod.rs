@@ -22,6 +22,7 @@
 //! ```
 
 mod arrivals;
+mod calls;
 mod close;
 mod deprecated;
 mod experimental;
@@ -45,11 +46,12 @@ use sdp_fabric::{Capabilities, Link, QueuePair};
 use sdp_proto::wire::{Flags, MSeq, Mid};
 use sdp_proto::{Connection, Offer, Role};
 
+pub use calls::{ReadCall, WriteCall};
 pub(crate) use close::Outcome;
 pub(crate) use failure::{Failure, is_would_block, misuse, would_block};
 #[doc(hidden)]
 pub use fast_path::Fast;
-pub(crate) use read::Reading;
+use read::Reading;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use tuning::PlainTuning;
 pub use tuning::Tuning;

@@ -39,8 +39,8 @@ impl Unread {
 }
 
 /// How a read was called.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Reading {
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Reading {
     /// The caller can lend its buffer and wait, if the next bytes have to be fetched.
     pub may_lend: bool,
     /// The caller has been waiting, so a second message is unlikely. Looking for one would cost a
@@ -68,7 +68,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(crate) fn read_as(&mut self, into: &mut [u8], how: Reading) -> io::Result<usize> {
+    pub(super) fn read_as(&mut self, into: &mut [u8], how: Reading) -> io::Result<usize> {
         if (!self.incoming.is_empty() || self.should_pool(how))
             && let Some(outcome) = self.read_pooled(into, true)
         {

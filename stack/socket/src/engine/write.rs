@@ -68,7 +68,7 @@ impl Engine {
 
     /// Unless this is the first part of its call, the caller gets a count instead of an error.
     #[inline(always)]
-    pub(crate) fn write_part(&mut self, bytes: &[u8], is_first: bool) -> io::Result<usize> {
+    pub(super) fn write_part(&mut self, bytes: &[u8], is_first: bool) -> io::Result<usize> {
         let state = &self.state;
         let is_clear = state.failure.is_none()
             & state.protocol.has_payload_credit()

@@ -14,8 +14,8 @@ type Action = fn(&mut Party, &mut Engine, &mut Dice<'_>);
 /// many out, so that the rest come in long enough streaks to change modes and fill queues.
 const ACTIONS: &[(Action, &[usize])] = &[
     (Party::write, &[0, 0, 2, 8]),
-    (Party::lend_source, &[0, 4, 12]),
-    (Party::withdraw_source, &[0, 1, 6]),
+    (Party::write_blocking, &[0, 4, 12]),
+    (Party::interrupt_write, &[0, 1, 6]),
     (Party::post_send, &[0, 0, 4, 12]),
     (Party::write_urgent, &[0, 0, 0, 2]),
     (Party::write_experiment, &[0, 0, 0, 0, 0, 1]),
@@ -50,7 +50,7 @@ impl Habits {
 }
 
 pub struct Party {
-    side: usize,
+    pub(super) side: usize,
     pub(super) log: Log,
     pub(super) habits: Habits,
     pub(super) writer: Writer,
@@ -105,16 +105,16 @@ impl Party {
 
     /// Takes back whatever memory the engine has finished with.
     pub fn collect(&mut self, engine: &mut Engine) {
-        self.take_source(engine);
+        self.resume_write(engine);
         self.take_sent(engine);
-        self.take_sink(engine);
+        self.resume_read(engine);
         self.take_received(engine);
     }
 
     /// What an event loop does when it is woken.
     pub fn catch_up(&mut self, engine: &mut Engine) {
         if !self.abandoned {
-            self.take_source(engine);
+            self.resume_write(engine);
             self.take_sent(engine);
             self.read_if_ready(engine);
         }
@@ -133,7 +133,7 @@ impl Party {
                 self.aborted = true;
                 self.tell("abort", || engine.abort());
                 self.collect(engine);
-                assert!(!self.has_loan(), "lent memory did not come back after an abort");
+                assert!(!self.is_in_call(), "lent memory did not come back after an abort");
             }
             7 => {
                 self.reader.shut = true;
@@ -147,8 +147,8 @@ impl Party {
         }
     }
 
-    pub fn has_loan(&self) -> bool {
-        self.writer.has_loan() || self.reader.has_loan()
+    pub fn is_in_call(&self) -> bool {
+        self.writer.is_blocked() || self.reader.has_loan()
     }
 
     pub fn shut_down(&mut self, engine: &mut Engine) {
@@ -160,7 +160,7 @@ impl Party {
 
     fn abandon(&mut self, engine: &mut Engine) {
         // A call that has lent its memory still holds the stream.
-        if !self.has_loan() {
+        if !self.is_in_call() {
             (self.abandoned, self.writer.shut) = (true, true);
             self.tell("abandon", || engine.abandon());
         }

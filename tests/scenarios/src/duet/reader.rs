@@ -4,7 +4,7 @@ use std::io;
 use std::ptr::NonNull;
 
 use sockets_direct::Readiness;
-use sockets_direct::engine::Engine;
+use sockets_direct::engine::{Engine, Fast, ReadCall};
 
 use super::party::Party;
 use super::writer::POISON;
@@ -19,7 +19,8 @@ pub struct Reader {
     pub peeks: Vec<(usize, Vec<u8>)>,
     pub urgent: Vec<u8>,
     pub experiments: Vec<(u8, Vec<u8>)>,
-    loan: Option<Vec<u8>>,
+    /// The blocking call that has lent its memory.
+    loan: Option<(ReadCall, Vec<u8>)>,
     posted: usize,
     pub ended: bool,
     failed: bool,
@@ -60,9 +61,8 @@ impl Party {
         if self.reader.posted > 0 {
             return self.take_received(engine);
         }
-        let mut memory = vec![POISON; dice.length(self.habits.scale)];
-        let read = engine.read(&mut memory);
-        self.record_read(("read", memory.len()), read, &memory);
+        let len = dice.length(self.habits.scale);
+        self.start_read(engine, len, false);
     }
 
     pub(super) fn read_by_loan(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
@@ -75,27 +75,36 @@ impl Party {
         if self.reader.posted > 0 {
             return self.take_received(engine);
         } else if self.reader.has_loan() {
-            return self.take_sink(engine);
+            return self.resume_read(engine);
         }
-        let mut memory = vec![POISON; len];
-        let read = engine.read_or_lend(&mut memory);
-        if read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-            && engine.wants_sink()
-        {
-            let lent = NonNull::from(&mut self.reader.loan.insert(memory)[..]);
-            // SAFETY: the reader keeps the memory until it comes back, and outlives the engine.
-            return self.tell("lend_sink", || unsafe { engine.lend_sink(lent) });
-        }
-        self.record_read(("read_or_lend", len), read, &memory);
+        self.start_read(engine, len, true);
     }
 
-    pub(super) fn take_sink(&mut self, engine: &mut Engine) {
-        if self.reader.has_loan()
-            && let Some(len) = self.outcome(("take_sink", 0), engine.take_sink())
-            && let Some(memory) = self.reader.loan.take()
-        {
+    /// Tries the fast path and then the general one, as a socket does.
+    fn start_read(&mut self, engine: &mut Engine, len: usize, may_block: bool) {
+        let mut memory = vec![POISON; len];
+        if let Fast::Done { len: read, .. } = engine.read_fast(&mut memory, len.is_multiple_of(2)) {
+            return self.record_read(("read_fast", len), Ok(read), &memory);
+        }
+        // SAFETY: the reader keeps the memory while it is lent, and outlives the engine.
+        let call = unsafe { ReadCall::new(NonNull::from(&mut memory[..]), may_block) };
+        self.poll_read(engine, call, memory);
+    }
+
+    /// A call that waits with nothing lent is dropped, as if it had timed out.
+    fn poll_read(&mut self, engine: &mut Engine, mut call: ReadCall, memory: Vec<u8>) {
+        let read = call.poll(engine);
+        if call.is_lent() {
+            self.reader.loan = Some((call, memory));
+        } else {
             self.log.assert_unreachable(NonNull::from(&memory[..]));
-            self.reader.stream.extend_from_slice(&memory[..len]);
+            self.record_read(("read", memory.len()), read, &memory);
+        }
+    }
+
+    pub(super) fn resume_read(&mut self, engine: &mut Engine) {
+        if let Some((call, memory)) = self.reader.loan.take() {
+            self.poll_read(engine, call, memory);
         }
     }
 
@@ -145,7 +154,7 @@ impl Party {
     }
 
     pub(super) fn read_if_ready(&mut self, engine: &mut Engine) {
-        self.take_sink(engine);
+        self.resume_read(engine);
         let is_over = self.reader.ended || self.reader.failed;
         if !is_over && engine.readiness().contains(Readiness::READ) {
             self.read_blocking(engine, 4 * self.habits.scale);

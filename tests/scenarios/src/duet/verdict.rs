@@ -82,7 +82,8 @@ impl Duet {
             for (call, error) in &party.errors {
                 let is_plain = error.raw_os_error().is_some()
                     || (error.kind() == ErrorKind::ConnectionAborted && party.aborted);
-                let is_shut = !peer.reader.stayed || (*call == "take_source" && party.writer.shut);
+                let is_shut =
+                    !peer.reader.stayed || (*call == "blocking write" && party.writer.shut);
                 let is_broken_pipe = error.kind() == ErrorKind::BrokenPipe && is_shut;
                 assert!(is_plain && (is_reset || is_broken_pipe), "{call} failed: {error}");
             }

@@ -1,14 +1,15 @@
 //! An application's writes, and its record of them.
 
 use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
 use std::ptr::NonNull;
 use std::sync::LazyLock;
 
-use sockets_direct::engine::Engine;
+use sockets_direct::engine::{Engine, Fast, WriteCall};
 
 use super::party::Party;
 use super::setup::PATHS;
-use crate::Dice;
+use crate::{Dice, Entry};
 
 /// Ordinary bytes are below this, and urgent ones are not.
 pub const URGENT: u8 = 0x80;
@@ -25,12 +26,21 @@ static ORDINARY: LazyLock<Vec<u8>> = LazyLock::new(|| {
 
 static URGENT_BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| (URGENT..POISON).collect());
 
+/// A blocking write that has not returned.
+struct BlockedWrite {
+    call: WriteCall,
+    /// The call's own copy of `bytes`, which is poisoned when the call returns.
+    memory: Vec<u8>,
+    bytes: &'static [u8],
+    /// Its place among the pieces, once it has lent the memory.
+    piece: Option<usize>,
+}
+
 #[derive(Default)]
 pub struct Writer {
     /// The stream, call by call. A loan's piece is cut to size when the loan ends.
     pub pieces: Vec<&'static [u8]>,
-    /// The lent memory, and its piece.
-    loan: Option<(Vec<u8>, usize)>,
+    blocked: Option<BlockedWrite>,
     posted: VecDeque<NonNull<[u8]>>,
     pub urgent: Vec<u8>,
     pub experiments: Vec<(u8, Vec<u8>)>,
@@ -43,12 +53,12 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn has_loan(&self) -> bool {
-        self.loan.is_some()
+    pub fn is_blocked(&self) -> bool {
+        self.blocked.is_some()
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.has_loan() || !self.posted.is_empty()
+        self.is_blocked() || !self.posted.is_empty()
     }
 }
 
@@ -59,56 +69,93 @@ impl Party {
         (!self.writer.shut).then(|| &ORDINARY[start..][..dice.length(self.habits.scale)])
     }
 
+    /// True if the fast path took the bytes.
+    fn write_fast(&mut self, engine: &mut Engine, bytes: &'static [u8]) -> bool {
+        let Fast::Done { len, .. } = engine.write_fast(bytes) else { return false };
+        self.outcome(("write_fast", bytes.len()), Ok(len));
+        self.writer.pieces.push(&bytes[..len]);
+        true
+    }
+
     pub(super) fn write(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
         let Some(bytes) = self.fresh_bytes(dice) else { return };
-        if let Some(len) = self.outcome(("write", bytes.len()), engine.write(bytes)) {
+        if self.write_fast(engine, bytes) {
+            return;
+        }
+        // SAFETY: the bytes are static.
+        let written = unsafe { WriteCall::new(NonNull::from(bytes), false) }.poll(engine);
+        if let Some(len) = self.outcome(("write", bytes.len()), written) {
             assert!(len > 0, "a write took nothing, and did not say that it would block");
             self.writer.pieces.push(&bytes[..len]);
         }
     }
 
-    pub(super) fn lend_source(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
-        self.take_source(engine);
-        let Some(bytes) = self.fresh_bytes(dice).filter(|_| !self.writer.has_loan()) else {
+    pub(super) fn write_blocking(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
+        self.resume_write(engine);
+        let Some(bytes) = self.fresh_bytes(dice).filter(|_| !self.writer.is_blocked()) else {
             return;
         };
         let path = match dice.below(6) {
-            0..3 => engine.choose_path(bytes.len()),
-            3 | 4 => PATHS[0],
-            _ => dice.pick(&PATHS),
+            0..3 => None,
+            3 | 4 => Some(PATHS[0]),
+            _ => Some(dice.pick(&PATHS)),
         };
-        let memory = bytes.to_vec();
-        // SAFETY: the writer keeps the memory until it comes back, and outlives the engine.
-        let lent = unsafe { engine.lend_source(NonNull::from(&memory[..]), path) };
-        if self.outcome(("lend_source", bytes.len()), lent.map(|()| path as usize)).is_some() {
-            self.writer.loan = Some((memory, self.writer.pieces.len()));
-            self.writer.pieces.push(bytes);
-        }
-    }
-
-    pub fn withdraw_source(&mut self, engine: &mut Engine, _: &mut Dice<'_>) {
-        if self.writer.has_loan() {
-            self.tell("withdraw_source", || engine.withdraw_source());
-        }
-    }
-
-    pub(super) fn take_source(&mut self, engine: &mut Engine) {
-        if !self.writer.has_loan() {
+        if path.is_none() && self.write_fast(engine, bytes) {
             return;
         }
-        let errors = self.errors.len();
-        let sent = self.outcome(("take_source", 0), engine.take_source());
-        let is_back = sent.is_some() || self.errors.len() > errors;
-        if let Some((mut memory, piece)) = self.writer.loan.take_if(|_| is_back) {
-            self.log.assert_unreachable(NonNull::from(&memory[..]));
-            self.writer.withdrew |= sent != Some(memory.len());
-            std::hint::black_box(&mut memory).fill(POISON);
-            let whole = self.writer.pieces[piece];
-            if engine.is_over() && sent != Some(whole.len()) && self.writer.unreported.is_none() {
-                self.writer.unreported = Some(self.writer.pieces.clone());
-            }
-            self.writer.pieces[piece] = &whole[..sent.unwrap_or(0)];
+        let memory = bytes.to_vec();
+        // SAFETY: the writer keeps the memory until the call is finished, and outlives the engine.
+        let call = unsafe { WriteCall::new(NonNull::from(&memory[..]), true) };
+        let call = match path {
+            Some(path) => call.by_path(path),
+            None => call,
+        };
+        self.writer.blocked = Some(BlockedWrite { call, memory, bytes, piece: None });
+        self.tell("a blocking write starts", || ());
+        self.resume_write(engine);
+    }
+
+    /// A signal ends writes of even length, and a timeout the others.
+    pub fn interrupt_write(&mut self, engine: &mut Engine, _: &mut Dice<'_>) {
+        let Some(BlockedWrite { call, bytes, .. }) = &mut self.writer.blocked else { return };
+        let kind = [ErrorKind::Interrupted, ErrorKind::WouldBlock][bytes.len() % 2];
+        self.log.note(self.side, Entry::Call("interrupt", bytes.len()));
+        call.interrupt(engine, kind.into());
+    }
+
+    pub(super) fn resume_write(&mut self, engine: &mut Engine) {
+        let Some(mut blocked) = self.writer.blocked.take() else { return };
+        let BlockedWrite { call, memory, bytes, piece } = &mut blocked;
+        let before = call.copied();
+        let written = call.poll(engine);
+        let pieces = &mut self.writer.pieces;
+        let sent_by_loan = written.as_ref().map_or(0, |len| len - call.copied());
+        if piece.is_none() && (call.is_lent() || sent_by_loan > 0) {
+            *piece = Some(pieces.len());
+            pieces.push(bytes);
         }
+        if call.copied() > before {
+            pieces.push(&bytes[before..call.copied()]);
+        }
+        if !call.is_finished() {
+            engine.notify_peer();
+            self.writer.blocked = Some(blocked);
+            return;
+        }
+        self.log.assert_unreachable(NonNull::from(&memory[..]));
+        std::hint::black_box(memory).fill(POISON);
+        if let Some(piece) = *piece {
+            let is_cut = sent_by_loan < bytes.len();
+            self.writer.withdrew |= is_cut;
+            if engine.is_over() && is_cut && self.writer.unreported.is_none() {
+                self.writer.unreported = Some(pieces.clone());
+            }
+            pieces[piece] = &bytes[..sent_by_loan];
+        }
+        let is_interrupted = |error: &io::Error| error.kind() == ErrorKind::Interrupted;
+        let written =
+            written.or_else(|error| if is_interrupted(&error) { Ok(0) } else { Err(error) });
+        self.outcome(("blocking write", bytes.len()), written);
     }
 
     pub(super) fn post_send(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
