@@ -5,11 +5,12 @@ use std::io;
 use std::net::SocketAddr;
 
 use sdp_fabric::{
-    Access, Established, Fault, HEAD_LEN, Handshake, Link, QueueConfig, Remote, Step, Work, shm,
-    verbs,
+    Access, ConnectOptions, Established, Fault, HEAD_LEN, Handshake, Kind, Link, ListenOptions,
+    Listener, QueueConfig, QueuePair, Remote, Step, Work, shm, verbs,
 };
-use sdp_proto::Offer;
 use sdp_proto::wire::{Advert, Body, Flags, Header, Hello, MAX_HEADER_LEN, MSeq};
+use sdp_proto::{Offer, Role};
+use sockets_direct::engine::Engine;
 use sockets_direct::{Builder, SdpListener, SdpStream};
 
 use crate::{eventually, host, listen, on_verbs};
@@ -31,14 +32,18 @@ pub fn offer() -> Offer {
     Offer::new(BUFFERS, BUFFER_SIZE)
 }
 
-/// Drives a handshake to its end. An acceptor answers with `reply`.
-fn shake(mut handshake: Box<dyn Handshake>, reply: &[u8]) -> io::Result<Established> {
+/// Drives a handshake to its end. An acceptor makes `queues` and answers with `reply`.
+fn shake(
+    mut handshake: Box<dyn Handshake>,
+    queues: &QueueConfig,
+    reply: &[u8],
+) -> io::Result<Established> {
     let mut outcome = None;
     eventually(|| {
         match handshake.poll() {
             Ok(Step::Established(established)) => outcome = Some(Ok(established)),
             Ok(Step::Request(_)) => {
-                handshake.accept(&QueueConfig::new(BUFFERS.into(), BUFFER_SIZE), reply).unwrap();
+                handshake.accept(queues, reply).unwrap();
             }
             Ok(_) => {}
             Err(error) => outcome = Some(Err(error)),
@@ -48,17 +53,40 @@ fn shake(mut handshake: Box<dyn Handshake>, reply: &[u8]) -> io::Result<Establis
     outcome.unwrap()
 }
 
-/// Listens for one connector, which `connect` is to be, and answers it with `reply`.
-pub fn answer_with<T: Send + 'static>(reply: &[u8], connect: fn(SocketAddr) -> T) -> T {
-    let listen = if on_verbs() { verbs::listen } else { shm::listen };
-    let mut port = listen((host(), 0).into(), 1).unwrap();
-    let (address, mut incoming) = (port.local_addr(), None);
-    let connecting = crate::start(move || connect(address));
+/// Two engines on the real fabric, which this thread drives. No timer runs unless a test ticks
+/// them, so no load on the machine changes what they do. `inspect` sees the connector's queue pair.
+pub fn engine_pair(kind: Kind, inspect: impl FnOnce(&dyn QueuePair)) -> [Engine; 2] {
+    let (fabric, tuning) = (kind.fabric().unwrap(), Builder::new().tuning(kind).unwrap());
+    let queues = tuning.queue_config();
+    let mut ports = fabric.listen((host(), 0).into(), &ListenOptions::new(1)).unwrap();
+    let (to, options) = (ports[0].local_addr(), ConnectOptions::new(&queues));
+    let connecting = fabric.connect(to, &options, Box::new(|_| vec![0])).unwrap();
+    let own_queues = queues.clone();
+    let connector = crate::start(move || shake(connecting, &own_queues, &[]));
+    let acceptor = shake(next_connector(&mut *ports[0]), &queues, &[0]).unwrap().link;
+    let connector = connector.finish().unwrap().link;
+    inspect(&*connector);
+    [(connector, Role::Connector), (acceptor, Role::Acceptor)]
+        .map(|(link, role)| Engine::new(link, role, tuning.offer(), tuning.clone()))
+}
+
+fn next_connector(port: &mut dyn Listener) -> Box<dyn Handshake> {
+    let mut incoming = None;
     eventually(|| {
         incoming = port.poll_incoming().unwrap();
         incoming.is_some()
     });
-    let _kept = shake(incoming.unwrap(), reply);
+    incoming.unwrap()
+}
+
+/// Listens for one connector, which `connect` is to be, and answers it with `reply`.
+pub fn answer_with<T: Send + 'static>(reply: &[u8], connect: fn(SocketAddr) -> T) -> T {
+    let listen = if on_verbs() { verbs::listen } else { shm::listen };
+    let mut port = listen((host(), 0).into(), 1).unwrap();
+    let address = port.local_addr();
+    let connecting = crate::start(move || connect(address));
+    let _kept =
+        shake(next_connector(&mut *port), &QueueConfig::new(BUFFERS.into(), BUFFER_SIZE), reply);
     connecting.finish()
 }
 
@@ -77,7 +105,8 @@ impl RawPeer {
         };
         let connect = if use_verbs { verbs::connect } else { shm::connect };
         let config = QueueConfig::new(offer.bufs.into(), offer.receive_size);
-        let link = shake(connect(None, listener.local_addr()?, &config, hello)?, &[])?.link;
+        let link =
+            shake(connect(None, listener.local_addr()?, &config, hello)?, &config, &[])?.link;
         let mut peer =
             Self { link: link.into(), arrived: VecDeque::new(), sent: MSeq(0), received: MSeq(0) };
         if peer.link.properties().connector_sends_first {

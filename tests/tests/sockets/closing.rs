@@ -125,23 +125,27 @@ fn a_lingering_drop_waits_for_delivery_but_no_longer_than_it_was_told() {
     const LEN: usize = 2 << 20;
     let lingering = |linger| {
         let (a, b) = pair();
+        // With every buffer full, no fallback to copying can deliver the rest before a read.
+        a.set_nonblocking(true).unwrap();
+        let written = fill(&a, 1 << 16);
+        a.set_nonblocking(false).unwrap();
         let mut buffer = a.allocate(LEN).unwrap();
-        buffer.write_at(0, &pattern(0, LEN));
+        buffer.write_at(0, &pattern(written, LEN));
         a.post_send(buffer, LEN).unwrap();
         a.set_linger(Some(linger)).unwrap();
-        (start(move || drop(a)), b)
+        (start(move || drop(a)), b, written + LEN)
     };
-    let (dropping, b) = lingering(10 * PATIENCE);
+    let (dropping, b, len) = lingering(10 * PATIENCE);
     pause();
     assert!(!dropping.is_finished());
-    expect_pattern(&b, 0, LEN, 1 << 16);
+    expect_pattern(&b, 0, len, 1 << 16);
     expect_end(&b);
     dropping.finish();
 
     let began = Instant::now();
-    let (dropping, b) = lingering(Duration::from_millis(100));
+    let (dropping, b, len) = lingering(Duration::from_millis(100));
     dropping.finish();
     assert!(began.elapsed() >= Duration::from_millis(100));
-    expect_pattern(&b, 0, LEN, 1 << 16);
+    expect_pattern(&b, 0, len, 1 << 16);
     expect_end(&b);
 }

@@ -10,12 +10,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Wake;
+use std::time::Duration;
 
 use rustix::{fs, net};
+use sdp_fabric::{Kind, QueuePair};
 use sdp_proto::Offer;
 use sdp_proto::wire::Mid;
 use sdp_tests::raw::RawPeer;
 use sdp_tests::*;
+use sockets_direct::engine::Engine;
 use sockets_direct::{Path, Readiness, SdpListener, State};
 
 const VERSION_AT: usize = 6;
@@ -120,8 +123,8 @@ fn resident(mapping: NonNull<[u8]>) -> usize {
     page * pages.iter().filter(|&&state| state & 1 == 1).count()
 }
 
-fn mapping_of(peer: &RawPeer) -> std::ptr::NonNull<[u8]> {
-    let link: &dyn std::any::Any = &*peer.link;
+fn mapping_of(link: &dyn QueuePair) -> NonNull<[u8]> {
+    let link: &dyn std::any::Any = link;
     link.downcast_ref::<sdp_fabric::shm::ShmQueuePair>().unwrap().raw_mapping()
 }
 
@@ -129,7 +132,7 @@ fn mapping_of(peer: &RawPeer) -> std::ptr::NonNull<[u8]> {
 fn a_busy_ring_grows_and_an_idle_one_gives_its_memory_back() {
     let listener = listen(&shm());
     let mut peer = RawPeer::dial(&listener, false, Offer::new(1000, 32_784), |_| ()).unwrap();
-    let (stream, mapping) = (listener.accept().unwrap().0, mapping_of(&peer));
+    let (stream, mapping) = (listener.accept().unwrap().0, mapping_of(&*peer.link));
     let small = 8 * rustix::param::page_size();
     stream.set_nonblocking(true).unwrap();
     for _ in 0..2 {
@@ -145,16 +148,43 @@ fn a_busy_ring_grows_and_an_idle_one_gives_its_memory_back() {
 
 #[test]
 fn unread_bytes_survive_the_writers_idleness_and_a_trimmed_ring_carries_on() {
-    let (a, b) = pair_with(&shm());
-    a.set_nonblocking(true).unwrap();
-    for _ in 0..2 {
-        let written = fill(&a, 10_000);
-        expect_pattern(&b, 0, written - 5, 1 << 16);
-        std::thread::sleep(std::time::Duration::from_millis(1200));
-        expect_pattern(&b, written - 5, 5, 5);
+    let mut mapping = None;
+    let [mut a, mut b] = raw::engine_pair(Kind::Shm, |link| mapping = Some(mapping_of(link)));
+    let (mapping, small) = (mapping.unwrap(), 8 * rustix::param::page_size());
+    let mut now = Duration::ZERO;
+    let mut idle = |engine: &mut Engine| {
+        for _ in 0..8 {
+            now += Duration::from_secs(1);
+            engine.tick(now);
+        }
+    };
+    for piece in [10_000, 10_000, 77] {
+        let written = fill(AsStream(&mut a), piece);
+        expect_pattern(AsStream(&mut b), 0, written - 5, 1 << 16);
+        idle(&mut a);
+        assert!(resident(mapping) >= written, "a ring with unread bytes was trimmed");
+        expect_pattern(AsStream(&mut b), written - 5, 5, 5);
+        idle(&mut a);
+        assert!(resident(mapping) <= small, "an empty ring was not trimmed");
     }
-    std::thread::sleep(std::time::Duration::from_millis(1700));
-    expect_pattern(&b, 0, fill(&a, 77), 1 << 16);
+}
+
+struct AsStream<'a>(&'a mut Engine);
+
+impl Read for AsStream<'_> {
+    fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
+        self.0.read(into)
+    }
+}
+
+impl Write for AsStream<'_> {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
 }
 
 #[test]

@@ -4,9 +4,11 @@ use std::io::ErrorKind::*;
 use std::io::{Read, Write};
 use std::net::Shutdown;
 
+use sdp_fabric::Kind;
 use sdp_proto::wire::Mid;
 use sdp_tests::*;
-use sockets_direct::{Builder, Path, Profile, SdpStream, Stats};
+use sockets_direct::engine::ReadCall;
+use sockets_direct::{Builder, Path, Profile, Readiness, SdpStream, Stats};
 
 const LEN: usize = 128 << 10;
 const DEPTH: usize = 4;
@@ -87,21 +89,50 @@ fn both_directions_use_posted_buffers_at_once() {
 
 #[test]
 fn several_transfers_in_flight_go_pipelined_by_rdma() {
-    eventually(|| {
-        let (sender, _) = run(&Builder::new(), send_posted, receive_plain);
-        sender.messages_sent.of(Mid::MODE_CHANGE) > 0 && sender.sent.read_zcopy > 0
-    });
+    let kind = if on_verbs() { Kind::Verbs } else { Kind::Shm };
+    // Declared first, so that it outlives the engine to which it is lent.
+    let mut bytes = vec![0; DEPTH * LEN];
+    let [mut sender, mut receiver] = raw::engine_pair(kind, |_| ());
+    for at in (0..DEPTH * LEN).step_by(LEN) {
+        let mut buffer = sender.allocate(LEN).unwrap();
+        buffer.write_at(0, &pattern(at, LEN));
+        sender.post_send(buffer, LEN).unwrap();
+    }
+    let mut done = 0;
+    while done < bytes.len() {
+        // SAFETY: the bytes are not touched until the call is finished.
+        let mut call = unsafe { ReadCall::new((&mut bytes[done..]).into(), true) };
+        eventually(|| {
+            sender.progress();
+            done += call.poll(&mut receiver).unwrap_or(0);
+            call.is_finished()
+        });
+        assert!(!receiver.is_over());
+    }
+    assert!(bytes == pattern(0, DEPTH * LEN));
+    let (sent, received) = (sender.stats().messages_sent, receiver.stats().received);
+    assert_eq!([Mid::MODE_CHANGE, Mid::SRC_AVAIL].map(|mid| sent.of(mid)), [1, DEPTH as u64]);
+    // The first SrcAvail is sent in Combined mode, where it carries a byte.
+    assert_eq!((received.bcopy, received.read_zcopy), (1, (DEPTH * LEN - 1) as u64));
 }
 
 #[test]
 fn posted_receives_are_written_into() {
+    let (mut a, b) = pair_with(&Builder::new().path(Path::WriteZCopy));
+    (0..DEPTH).for_each(|_| b.post_receive(b.allocate(LEN).unwrap()).unwrap());
+    // A write that finds a SinkAvail uses it at once, so no timer can make it fall back.
     eventually(|| {
-        let (sender, receiver) =
-            run(&Builder::new().path(Path::WriteZCopy), send_plain, receive_posted);
-        let completions = receiver.messages_received.of(Mid::RDMA_WR_COMPL);
-        assert!(sender.messages_received.of(Mid::SINK_AVAIL) >= completions);
-        completions > 0 && receiver.received.write_zcopy > 0
+        let _ = [&a, &b].map(|end| end.poll_ready(Readiness::all()));
+        a.stats().messages_received.of(Mid::SINK_AVAIL) == DEPTH as u64
     });
+    for at in (0..DEPTH * LEN).step_by(LEN) {
+        a.write_all(&pattern(at, LEN)).unwrap();
+        let ((buffer, len), mut bytes) = (b.take_received().unwrap(), vec![0; LEN]);
+        buffer.read_at(0, &mut bytes);
+        assert!(len == LEN && bytes == pattern(at, LEN), "wrong bytes in {len} at {at}");
+    }
+    assert_eq!(b.stats().messages_received.of(Mid::RDMA_WR_COMPL), DEPTH as u64);
+    assert_eq!(b.stats().received.write_zcopy, (DEPTH * LEN) as u64);
 }
 
 #[test]
