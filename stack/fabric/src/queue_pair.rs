@@ -109,6 +109,18 @@ pub trait QueuePair: Any + Send {
     /// Copies `head` and `body` into one Send, for which `send_room` has just found room.
     fn send(&mut self, head: &[u8], body: &[u8]);
 
+    /// As [`send`](Self::send), from memory that the peer may be writing, such as a [`Block`], to
+    /// which no reference may exist. The default goes through a temporary copy.
+    ///
+    /// # Safety
+    /// `body` is valid for reading.
+    unsafe fn send_raw(&mut self, head: &[u8], body: NonNull<[u8]>) {
+        let mut copy = vec![0; body.len()];
+        // SAFETY: the caller vouches for `body`, and the copy is new and as long.
+        unsafe { body.cast::<u8>().as_ptr().copy_to_nonoverlapping(copy.as_mut_ptr(), copy.len()) };
+        self.send(head, &copy);
+    }
+
     /// Sends up to [`HEAD_LEN`] bytes that the receiver will discard at once. They keep their
     /// place in the order, but get through however much it has kept. False means busy.
     fn send_control(&mut self, message: &[u8]) -> bool {
@@ -117,6 +129,9 @@ pub trait QueuePair: Any + Send {
     }
 
     /// Posts work behind every earlier Send. A Read need not be complete before later work starts.
+    ///
+    /// # Panics
+    /// If the region is another queue pair's, or is the sink of a Read and is not writable.
     fn post(&mut self, work: Work<'_>) -> Result<Ticket, PostError>;
 
     /// The latest ticket whose work is complete. Failed work never completes.
@@ -138,6 +153,18 @@ pub trait QueuePair: Any + Send {
 
     /// Fills `into` from the oldest kept message, starting at `offset`.
     fn copy_oldest(&mut self, offset: usize, into: &mut [u8]);
+
+    /// As [`copy_oldest`](Self::copy_oldest), into memory that the peer may be using. The default
+    /// goes through a temporary copy.
+    ///
+    /// # Safety
+    /// `into` is valid for writing.
+    unsafe fn copy_oldest_raw(&mut self, offset: usize, into: NonNull<[u8]>) {
+        let mut copy = vec![0; into.len()];
+        self.copy_oldest(offset, &mut copy);
+        // SAFETY: the caller vouches for `into`, and the copy is new and as long.
+        unsafe { into.cast::<u8>().as_ptr().copy_from_nonoverlapping(copy.as_ptr(), copy.len()) };
+    }
 
     /// Reposts the buffer of the oldest kept message.
     fn release_oldest(&mut self);
@@ -165,6 +192,9 @@ pub trait QueuePair: Any + Send {
 
     /// Ends a registration whose posted work is complete. The key is dead once the ticket is.
     /// After `disconnect` the ticket is complete.
+    ///
+    /// # Panics
+    /// If the region is another queue pair's.
     fn deregister(&mut self, region: Region) -> Ticket;
 
     /// Stops the queue pair and tells the peer. On return every key is dead and the adapter touches

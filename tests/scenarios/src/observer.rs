@@ -7,8 +7,8 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sdp_fabric::{
-    Access, Arrival, Block, Costs, Fault, Head, PostError, Properties, QueuePair, Region, Remote,
-    Ticket, Work,
+    Access, Arrival, Block, Costs, Fault, Head, Kind, Peek, Peeked, PostError, Properties,
+    QueuePair, Region, Remote, Ticket, Work,
 };
 use sdp_proto::wire::{Body, Header};
 
@@ -25,6 +25,10 @@ pub enum Entry {
     Write(usize),
     /// It posted an RDMA Write of nothing.
     Probe,
+    /// It notified a peer that need not be armed.
+    Notified,
+    /// Its application saw it take a branch that depends on a capability.
+    Branch(&'static str),
     /// It disconnected.
     Disconnected,
     /// It learnt why its queue pair had stopped.
@@ -65,7 +69,7 @@ impl Log {
     }
 
     pub(crate) fn observe(&self, side: usize, inner: Box<dyn QueuePair>) -> Box<dyn QueuePair> {
-        Box::new(Observer { inner, side, log: self.clone() })
+        Box::new(Observer { inner, side, log: self.clone(), blocks: Vec::new() })
     }
 
     /// Adds an entry.
@@ -76,6 +80,17 @@ impl Log {
     /// Each entry so far, with its side.
     pub fn entries(&self) -> Vec<(usize, Entry)> {
         self.lock().entries.clone()
+    }
+
+    /// Whether the latest entries are a graceful disconnect by `side`: a DisConn, a probe behind it,
+    /// and no wait.
+    pub(crate) fn has_left(&self, side: usize) -> bool {
+        matches!(self.lock().entries[..],
+            [.., (_, Entry::Sent(Header { body: Body::DisConn, .. })), (_, Entry::Probe), (by, Entry::Disconnected)] if by == side)
+    }
+
+    pub(crate) fn posted_read_since(&self, len: usize) -> bool {
+        self.lock().entries[len..].iter().any(|(_, entry)| matches!(entry, Entry::Read(_)))
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -120,9 +135,18 @@ struct Observer {
     inner: Box<dyn QueuePair>,
     side: usize,
     log: Log,
+    /// Every block that was ever allocated.
+    blocks: Vec<Range<usize>>,
 }
 
 impl Observer {
+    /// A peer on `shm` can write a block at any time, so no slice may point into one. Its arena is
+    /// never reused for other memory while the queue pair lives, as the simulator's heap is.
+    fn assert_private(&self, bytes: &[u8]) {
+        let is_shared = self.blocks.iter().any(|block| block.contains(&bytes.as_ptr().addr()));
+        assert!(!is_shared || self.properties().kind != Kind::Shm, "a slice of shared memory");
+    }
+
     fn note_sent(&self, head: &[u8], payload_len: usize) {
         let header = Header::parse(head, head.len() + payload_len).expect("a malformed Send");
         match header.body {
@@ -163,10 +187,9 @@ impl QueuePair for Observer {
         fn flush(&mut self);
         fn discard_newest(&mut self);
         fn open_oldest(&mut self) -> Result<usize, Fault>;
-        fn copy_oldest(&mut self, offset: usize, into: &mut [u8]);
+        fn peek_fast(&mut self) -> Peek;
         fn release_oldest(&mut self);
         fn grow_receives(&mut self, count: u32, size: u32) -> io::Result<()>;
-        fn allocate(&mut self, len: usize) -> io::Result<Block>;
         fn trim(&mut self) -> bool;
     }
 
@@ -186,11 +209,41 @@ impl QueuePair for Observer {
         self.inner.receive_size()
     }
 
+    fn has_fast_room(&self, len: usize) -> bool {
+        self.inner.has_fast_room(len)
+    }
+
+    fn send_fast(&mut self, head: &[u8], body: &[u8]) -> bool {
+        self.note_sent(head, body.len());
+        self.inner.send_fast(head, body)
+    }
+
+    fn take_fast(&mut self, next: Peeked, rest: &mut [u8]) {
+        let header = Header::parse_plain_data(&next.head, next.len).expect("ordinary Data");
+        self.log.note(self.side, Entry::Took(header));
+        self.inner.take_fast(next, rest);
+    }
+
+    fn notify_peer(&mut self) {
+        self.log.note(self.side, Entry::Notified);
+        self.inner.notify_peer();
+    }
+
+    fn allocate(&mut self, len: usize) -> io::Result<Block> {
+        self.inner.allocate(len).inspect(|block| self.blocks.push(addresses(block.memory())))
+    }
+
+    fn copy_oldest(&mut self, offset: usize, into: &mut [u8]) {
+        self.assert_private(into);
+        self.inner.copy_oldest(offset, into);
+    }
+
     fn wrapped(&mut self) -> Option<&mut dyn QueuePair> {
         Some(&mut *self.inner)
     }
 
     fn send(&mut self, head: &[u8], body: &[u8]) {
+        self.assert_private(body);
         self.note_sent(head, body.len());
         self.inner.send(head, body);
     }

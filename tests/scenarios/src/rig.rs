@@ -37,17 +37,18 @@ impl Drop for Report {
 }
 
 impl Rig {
-    /// Two ends on the simulator.
+    /// Two ends on the simulator. Where receive buffers are free, the defaults are those of `shm`.
     pub fn simulated(seed: u64, model: sim::Model, builders: [&Builder; 2]) -> Self {
-        let tunings = builders.map(|builder| builder.tuning(Kind::Sim).unwrap());
+        let kind = if model.unpinned_receives { Kind::Shm } else { Kind::Sim };
+        let tunings = builders.map(|builder| builder.tuning(kind).unwrap());
         let world = sim::World::new(seed, model);
         let links = world.pair(&tunings[0].queue_config(), &tunings[1].queue_config());
         let log = Log::default();
         Self::new(log.observe_both(links.into()), tunings, Some(world), log)
     }
 
-    /// Two ends on shared memory, both in this process. The engine's short paths are only for a
-    /// queue pair that is not observed.
+    /// Two ends on shared memory, both in this process. Calls on a queue pair that is not observed
+    /// are inlined, as they are in a socket.
     pub fn shared(builders: [&Builder; 2], observed: bool) -> Self {
         let tunings = builders.map(|builder| builder.tuning(Kind::Shm).unwrap());
         let (links, log) = (shm_pair(&tunings), Log::default());

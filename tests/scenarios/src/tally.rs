@@ -1,4 +1,4 @@
-//! How often each message and each race occurred, worked out from the wire alone.
+//! How often each message and each race occurred, and each branch that depends on a capability.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
@@ -25,7 +25,7 @@ const CROSSINGS: &[(Mid, Mid, &str)] = &[
 
 macro_rules! occurrences {
     ($($constant:ident = $name:literal;)*) => {
-        $(const $constant: &str = $name;)*
+        $(pub(crate) const $constant: &str = $name;)*
         const OCCURRENCES: &[&str] = &[$($constant),*];
     };
 }
@@ -55,6 +55,13 @@ occurrences! {
     RDMA_READ = "an RDMA Read";
     RDMA_WRITE = "an RDMA Write";
     PROBE = "a probe";
+    FAST_WRITE = "capability: a write by the fast path";
+    FAST_READ = "capability: a read by the fast path";
+    NOTIFIED = "capability: an idle peer is notified";
+    NOT_STAGED = "capability: a write is refused and not staged";
+    NOT_WRITABLE = "capability: not writable though nothing is staged";
+    FETCHED_AT_ONCE = "capability: a read that may not block fetches by RDMA";
+    LEFT_EARLY = "capability: a close leaves before its DisConn is acknowledged";
 }
 
 /// Counts, by name.
@@ -118,6 +125,10 @@ impl Tally {
                 }
                 Entry::Write(_) => self.add(RDMA_WRITE, 1),
                 Entry::Probe => self.add(PROBE, 1),
+                Entry::Notified => self.add(NOTIFIED, 1),
+                Entry::Branch(name) => self.add(name, 1),
+                Entry::Call("write_fast", _) => self.add(FAST_WRITE, 1),
+                Entry::Call("read_fast", _) => self.add(FAST_READ, 1),
                 Entry::Stopped(_) => end.stopped = true,
                 _ => {}
             }

@@ -5,6 +5,8 @@
 //! are several times slower. A scheduler or hypervisor can change which holds at any moment, so a
 //! few copies are timed.
 
+use std::ptr::NonNull;
+
 use super::mapping::Mapping;
 
 /// Shorter copies are over before the difference pays for the fence.
@@ -24,16 +26,22 @@ pub struct BulkCopier {
 
 impl BulkCopier {
     /// `offset` is the start of a cache line.
+    ///
+    /// # Safety
+    /// `from` is valid for reading.
     #[inline(never)]
-    pub fn copy(&mut self, mapping: &Mapping, offset: usize, from: &[u8]) {
+    pub unsafe fn copy(&mut self, mapping: &Mapping, offset: usize, from: NonNull<[u8]>) {
         self.copies = self.copies.wrapping_add(1);
         let is_trial = self.copies.is_multiple_of(TRY_OTHER_EVERY);
         let bypass = self.bypasses_cache != is_trial;
         let start = self.copies.is_multiple_of(TIME_EVERY).then(ticks);
-        if bypass {
-            mapping.write_past_cache(offset, from)
-        } else {
-            mapping.write(offset, from)
+        // SAFETY: the caller vouches for `from`.
+        unsafe {
+            if bypass {
+                mapping.write_past_cache(offset, from)
+            } else {
+                mapping.write_raw(offset, from)
+            }
         }
         if let Some(start) = start {
             let sample = ticks().wrapping_sub(start).saturating_mul(1024) / from.len() as u64;
@@ -89,7 +97,8 @@ mod tests {
         for len in BULK_FROM..BULK_FROM + 130 {
             let bytes: Vec<u8> = (0..=len).map(|_| rng.u8(1..)).collect();
             let mut copier = BulkCopier { bypasses_cache: rng.bool(), ..BulkCopier::default() };
-            copier.copy(&mapping, 4096, &bytes[1..]);
+            // SAFETY: a slice is valid for reading.
+            unsafe { copier.copy(&mapping, 4096, bytes[1..].into()) };
             let mut copied = vec![0; len + 1];
             mapping.read(4096, &mut copied);
             assert_eq!((&copied[..len], copied[len]), (&bytes[1..], 0));

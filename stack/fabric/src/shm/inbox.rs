@@ -1,5 +1,6 @@
 //! The receiving end of a ring and its lane. Nothing that it reads is trusted.
 
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::bulk::BULK_FROM;
@@ -349,10 +350,13 @@ impl Inbox {
         Err(Fault::Corrupt("a record changed after it had arrived"))
     }
 
+    /// # Safety
+    /// `into` is valid for writing.
     #[inline(always)]
-    pub fn copy_oldest(&self, mapping: &Mapping, offset: usize, into: &mut [u8]) {
+    pub unsafe fn copy_oldest(&self, mapping: &Mapping, offset: usize, into: NonNull<[u8]>) {
         debug_assert!(offset + into.len() <= self.opened.len);
-        mapping.read(self.opened.message + offset, into);
+        // SAFETY: the caller's promise is the same.
+        unsafe { mapping.read_raw(self.opened.message + offset, into) };
     }
 
     #[inline(always)]

@@ -15,6 +15,7 @@ use rustix::process::{Pid, geteuid, getpid};
 use super::arena::{Arenas, range_of};
 use super::layout::{KEY_SLOTS, Side};
 use super::mapping::Mapping;
+use crate::memory::Owner;
 use crate::{Access, Block, Region, Remote};
 
 const READ_BLOCK: u32 = 1;
@@ -33,6 +34,7 @@ pub enum TransferError {
 
 #[derive(Debug)]
 pub struct Keys {
+    pub owner: Owner,
     side: Side,
     /// The peer's process, if it is this user's. No other process is ever read.
     trusted: Option<Pid>,
@@ -48,7 +50,7 @@ fn refusal(reason: &str) -> io::Error {
 impl Keys {
     pub fn new(side: Side, peer: Option<UCred>) -> Self {
         let trusted = peer.filter(|peer| peer.uid == geteuid()).map(|peer| peer.pid);
-        Self { side, trusted, arenas: None, used_slots: 0, generation: 0 }
+        Self { owner: Owner::unique(), side, trusted, arenas: None, used_slots: 0, generation: 0 }
     }
 
     fn arenas(&mut self, mapping: &Mapping) -> io::Result<&Arc<Arenas>> {
@@ -68,7 +70,8 @@ impl Keys {
         memory: NonNull<[u8]>,
         access: Access,
     ) -> io::Result<Region> {
-        let region = |id, remote| Region { id, start: memory.cast(), len: memory.len(), remote };
+        let (start, len, owner) = (memory.cast(), memory.len(), self.owner);
+        let region = |id, remote| Region { id, start, len, remote, access, owner };
         let in_block = self
             .arenas
             .as_ref()
@@ -106,6 +109,7 @@ impl Keys {
     }
 
     pub fn deregister(&mut self, mapping: &Mapping, region: Region) {
+        self.owner.check(&region);
         if let Some(slot) = mapping.control(self.side).keys.get(region.id) {
             slot.key.store(0, SeqCst);
             self.used_slots &= !(1 << region.id);

@@ -103,33 +103,56 @@ impl Mapping {
 
     #[inline(always)]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: a mutable slice is valid for writing.
+        unsafe { self.read_raw(offset, into.into()) }
+    }
+
+    /// # Safety
+    /// `into` is valid for writing, and outside the rings.
+    #[inline(always)]
+    pub unsafe fn read_raw(&self, offset: usize, into: NonNull<[u8]>) {
         let from = self.at(offset, into.len());
-        // SAFETY: both ranges are valid, and no slice points into the mapping. A peer that writes
-        // meanwhile changes only which bytes it sent.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), into.as_mut_ptr(), into.len()) }
+        // SAFETY: both ranges are valid and apart. A peer that writes meanwhile changes only which
+        // bytes it sent.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), into.cast().as_ptr(), into.len()) }
     }
 
     #[inline(always)]
     pub fn write(&self, offset: usize, from: &[u8]) {
-        let into = self.at(offset, from.len());
-        // SAFETY: both ranges are valid, and no slice points into the rings.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), into.as_ptr(), from.len()) }
+        // SAFETY: a slice is valid for reading, and none points into the rings.
+        unsafe { self.write_raw(offset, from.into()) }
     }
 
-    /// As [`write`](Self::write), but whole lines go straight to memory.
-    pub fn write_past_cache(&self, offset: usize, from: &[u8]) {
+    /// # Safety
+    /// `from` is valid for reading, and outside the rings.
+    #[inline(always)]
+    pub unsafe fn write_raw(&self, offset: usize, from: NonNull<[u8]>) {
+        let into = self.at(offset, from.len());
+        // SAFETY: both ranges are valid and apart.
+        unsafe { ptr::copy_nonoverlapping(from.cast().as_ptr(), into.as_ptr(), from.len()) }
+    }
+
+    /// Whole lines go straight to memory.
+    ///
+    /// # Safety
+    /// As for [`write_raw`](Self::write_raw).
+    pub unsafe fn write_past_cache(&self, offset: usize, from: NonNull<[u8]>) {
         #[cfg(target_arch = "x86_64")]
         if offset.is_multiple_of(LINE) {
             use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-            let (lines, tail) = from.as_chunks::<LINE>();
-            self.write(offset + from.len() - tail.len(), tail);
-            let into = self.at(offset, from.len()).cast::<[__m128i; 4]>().as_ptr();
-            // SAFETY: each line is inside both ranges, the stores are aligned, and the fence orders
-            // them before whatever publishes them.
+            let (lines, tail) = (from.len() / LINE, from.len() % LINE);
+            let into = self.at(offset, from.len()).cast::<__m128i>().as_ptr();
+            // SAFETY: the tail and each line are inside both ranges, the stores are aligned, and the
+            // fence orders them before whatever publishes them.
             return unsafe {
-                for (index, line) in lines.iter().enumerate() {
-                    let (from, into) =
-                        (line.as_ptr().cast::<__m128i>(), into.add(index).cast::<__m128i>());
+                let tail_start = from.cast::<u8>().add(lines * LINE);
+                self.write_raw(
+                    offset + lines * LINE,
+                    NonNull::slice_from_raw_parts(tail_start, tail),
+                );
+                let from = from.cast::<__m128i>().as_ptr();
+                for line in 0..lines {
+                    let (from, into) = (from.add(4 * line), into.add(4 * line));
                     (0..4).for_each(|part| {
                         _mm_stream_si128(into.add(part), _mm_loadu_si128(from.add(part)))
                     });
@@ -137,7 +160,8 @@ impl Mapping {
                 _mm_sfence();
             };
         }
-        self.write(offset, from);
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.write_raw(offset, from) };
     }
 
     /// Drops lines that have been read from every cache, where that helps their writer.

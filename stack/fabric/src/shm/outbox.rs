@@ -1,5 +1,6 @@
 //! The sending end of a ring and its lane.
 
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::bulk::{BULK_FROM, BulkCopier};
@@ -153,16 +154,22 @@ impl Outbox {
     }
 
     /// There is room for the message.
+    ///
+    /// # Safety
+    /// `body` is valid for reading.
     #[inline(always)]
-    pub fn send(&mut self, mapping: &Mapping, head: &[u8], body: &[u8]) {
+    pub unsafe fn send(&mut self, mapping: &Mapping, head: &[u8], body: NonNull<[u8]>) {
         let len = head.len() + body.len();
         let start = if len >= ALIGNED_FROM { (MAX_START - head.len()) & !7 } else { 8 };
         let (offset, size) = (self.next.offset(0) + start, record_len(start, len));
         // The peer may be polling the first line, so that is written last, in one burst.
-        if body.len() >= BULK_FROM {
-            self.bulk.copy(mapping, offset + head.len(), body);
-        } else {
-            mapping.write(offset + head.len(), body);
+        // SAFETY: the caller vouches for `body`.
+        unsafe {
+            if body.len() >= BULK_FROM {
+                self.bulk.copy(mapping, offset + head.len(), body);
+            } else {
+                mapping.write_raw(offset + head.len(), body);
+            }
         }
         mapping.write(offset, head);
         self.latest_size = size;

@@ -42,6 +42,8 @@ pub struct ShmQueuePair {
     stopped: Option<Fault>,
     /// The mapping makes no sense, so nothing more arrives either.
     broken: bool,
+    /// The memory of its regions may be gone. Unlike `stopped`, no restored positions undo this.
+    has_disconnected: bool,
     socket: OwnedFd,
     keys: Keys,
     costs: Costs,
@@ -64,6 +66,7 @@ impl ShmQueuePair {
             receive_size: config.receive_size,
             stopped: None,
             broken: false,
+            has_disconnected: false,
             socket,
             keys: Keys::new(side, peer),
             costs: Costs::default(),
@@ -231,7 +234,14 @@ impl QueuePair for ShmQueuePair {
 
     #[inline(always)]
     fn send(&mut self, head: &[u8], body: &[u8]) {
-        self.outbox.send(&self.mapping, head, body);
+        // SAFETY: a slice is valid for reading.
+        unsafe { self.send_raw(head, body.into()) };
+    }
+
+    #[inline(always)]
+    unsafe fn send_raw(&mut self, head: &[u8], body: NonNull<[u8]>) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.outbox.send(&self.mapping, head, body) };
         self.inbox.end_run();
         self.announce(News::MESSAGE);
     }
@@ -248,7 +258,8 @@ impl QueuePair for ShmQueuePair {
     }
 
     fn post(&mut self, work: Work<'_>) -> Result<Ticket, PostError> {
-        if self.stopped.is_some() {
+        self.keys.owner.check_work(&work);
+        if self.stopped.is_some() || self.has_disconnected {
             return Err(PostError::Stopped);
         }
         match work {
@@ -257,9 +268,8 @@ impl QueuePair for ShmQueuePair {
                 if self.send_room(len) < len {
                     return Err(PostError::Busy);
                 }
-                // SAFETY: whoever registered the region vouched for it, and the bytes are only
-                // copied, never looked at.
-                self.send(head, unsafe { part(region, range).as_ref() });
+                // SAFETY: whoever registered the region vouched for it.
+                unsafe { self.send_raw(head, part(region, range)) };
             }
             Work::Read(region, range, remote) => {
                 self.transfer(part(region, range), remote, false)?
@@ -308,7 +318,14 @@ impl QueuePair for ShmQueuePair {
 
     #[inline(always)]
     fn copy_oldest(&mut self, offset: usize, into: &mut [u8]) {
-        self.inbox.copy_oldest(&self.mapping, offset, into);
+        // SAFETY: a mutable slice is valid for writing.
+        unsafe { self.copy_oldest_raw(offset, into.into()) };
+    }
+
+    #[inline(always)]
+    unsafe fn copy_oldest_raw(&mut self, offset: usize, into: NonNull<[u8]>) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.inbox.copy_oldest(&self.mapping, offset, into) };
     }
 
     #[inline(always)]
@@ -348,6 +365,7 @@ impl QueuePair for ShmQueuePair {
     }
 
     fn disconnect(&mut self) {
+        self.has_disconnected = true;
         self.mapping.control(self.side).wake.0.close();
         if self.costs.live_regions > 0 {
             self.keys.revoke_all(&self.mapping);

@@ -43,7 +43,7 @@ pub(super) struct Adapter {
     pub awaits_first_send: bool,
     pub last_posted: u64,
     pub last_flushed: u64,
-    /// Requests whose doorbell has not rung yet.
+    /// Requests that no doorbell has handed to the adapter yet.
     pub held: VecDeque<(u64, Request)>,
     pub unfinished: VecDeque<Unfinished>,
     pub copied_bytes: usize,
@@ -52,6 +52,9 @@ pub(super) struct Adapter {
     pub is_transmitting: bool,
     /// When the last thing sent reaches the peer. Nothing overtakes it.
     pub last_arrival: Duration,
+    /// For the host's retry timer: the oldest request under way, when a tick first saw it, and how
+    /// long it had been waiting at the latest tick.
+    pub retrying: Option<(u64, Duration, Duration)>,
 }
 
 impl Adapter {
@@ -72,6 +75,7 @@ impl Adapter {
             outbound: VecDeque::new(),
             is_transmitting: false,
             last_arrival: Duration::ZERO,
+            retrying: None,
         }
     }
 
@@ -98,6 +102,14 @@ impl Adapter {
         });
         self.held.push_back((number, request));
         Ticket(number)
+    }
+
+    /// The oldest request that the adapter has been given and has not completed.
+    pub fn oldest_under_way(&self) -> Option<u64> {
+        self.unfinished
+            .front()
+            .map(|work| work.number)
+            .filter(|&number| number <= self.last_flushed)
     }
 
     /// Marks a request as done. It completes once all earlier ones have.

@@ -3,18 +3,21 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use super::World;
 use super::adapter::Request;
 use super::network::Network;
+use crate::memory::Owner;
 use crate::{
-    Access, Arrival, Block, Costs, Fault, HEAD_LEN, Head, Kind, PostError, Properties, QueuePair,
-    Region, Ticket, Work,
+    Access, Arrival, Block, Costs, Fault, HEAD_LEN, Head, Kind, Peek, Peeked, PostError,
+    Properties, QueuePair, Region, Ticket, Work,
 };
 
 pub(super) struct End {
     pub world: World,
     pub index: usize,
+    pub owner: Owner,
 }
 
 impl End {
@@ -48,7 +51,16 @@ impl End {
 
     fn enqueue(&self, network: &mut Network, request: Request) -> Ticket {
         network.charge(self.index, network.model.message_cost);
-        network.adapters[self.index].post(request)
+        let is_synchronous = match request {
+            Request::Send { .. } => network.model.durable_sends,
+            Request::Read(..) | Request::Write(..) => network.model.synchronous_rdma,
+            Request::Probe | Request::Invalidate => false,
+        };
+        let ticket = network.adapters[self.index].post(request);
+        if is_synchronous {
+            network.complete_now(self.index);
+        }
+        ticket
     }
 
     fn pin(&self, network: &mut Network, len: usize) -> io::Result<()> {
@@ -62,16 +74,13 @@ impl End {
         network.adapters[self.index].costs.registrations += 1;
         Ok(())
     }
-
-    fn assert_own(&self, region: &Region) {
-        assert_eq!(region.id, self.index, "sim: a region of another queue pair");
-    }
 }
 
 impl QueuePair for End {
     fn properties(&self) -> Properties {
         let model = &self.world.lock().model;
         Properties {
+            capabilities: model.capabilities(),
             mtu: Some(model.mtu),
             connector_sends_first: model.connector_sends_first,
             ..Properties::of(Kind::Sim)
@@ -116,18 +125,18 @@ impl QueuePair for End {
     }
 
     fn post(&mut self, work: Work<'_>) -> Result<Ticket, PostError> {
+        self.owner.check_work(&work);
         let network = &mut *self.world.lock();
         if self.has_stopped(network) {
             return Err(PostError::Stopped);
         }
-        if self.is_busy(network) {
+        let is_synchronous =
+            network.model.synchronous_rdma && matches!(work, Work::Read(..) | Work::Write(..));
+        if !is_synchronous && self.is_busy(network) {
             return Err(PostError::Busy);
         }
         let memory = &network.adapters[self.index].memory;
-        let span = |region, range, access| {
-            self.assert_own(region);
-            memory.local(region, range, access)
-        };
+        let span = |region, range, access| memory.local(region, range, access);
         let request = match work {
             Work::Send(head, region, range) => {
                 let gathered = Some(span(region, range, Access::LocalRead));
@@ -141,7 +150,15 @@ impl QueuePair for End {
             }
             Work::Probe => Request::Probe,
         };
-        Ok(self.enqueue(network, request))
+        let ticket = self.enqueue(network, request);
+        if is_synchronous && network.adapters[self.index].completed < ticket {
+            // With the retry timer in the host, nothing else ends a wait on a cut link.
+            if !self.has_stopped(network) {
+                network.fail(self.index, Fault::RetriesExhausted);
+            }
+            return Err(PostError::Stopped);
+        }
+        Ok(ticket)
     }
 
     fn completed(&mut self) -> Ticket {
@@ -198,7 +215,9 @@ impl QueuePair for End {
                 format!("{count} receive buffers were asked for, but the queue holds {most}");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
         }
-        self.pin(network, count as usize * size as usize)?;
+        if !network.model.unpinned_receives {
+            self.pin(network, count as usize * size as usize)?;
+        }
         network.adapters[self.index].receives.grow(count, size);
         Ok(())
     }
@@ -224,11 +243,11 @@ impl QueuePair for End {
         if !network.adapters[self.index].memory.is_in_block(memory) {
             self.pin(network, memory.len())?;
         }
-        Ok(network.adapters[self.index].memory.register(memory, access, self.index))
+        Ok(network.adapters[self.index].memory.register(memory, access, self.owner))
     }
 
     fn deregister(&mut self, region: Region) -> Ticket {
-        self.assert_own(&region);
+        self.owner.check(&region);
         let network = &mut *self.world.lock();
         let adapter = &mut network.adapters[self.index];
         let is_in_use = adapter.unfinished.iter().any(|work| work.key == Some(region.remote.key));
@@ -257,7 +276,65 @@ impl QueuePair for End {
 
     fn drain_cm_events(&mut self) {}
 
-    fn notify_peer(&mut self) {}
+    fn notify_peer(&mut self) {
+        self.world.lock().notify_peer(self.index);
+    }
+
+    fn next_timeout(&mut self) -> Option<Duration> {
+        let network = self.world.lock();
+        let adapter = &network.adapters[self.index];
+        let oldest = adapter.oldest_under_way().filter(|_| network.model.host_retry_timer)?;
+        let waited = adapter.retrying.filter(|it| it.0 == oldest).map_or(Duration::ZERO, |it| it.2);
+        Some(network.model.retry_time.saturating_sub(waited))
+    }
+
+    fn on_timeout(&mut self, now: Duration) {
+        let network = &mut *self.world.lock();
+        let adapter = &mut network.adapters[self.index];
+        let Some(oldest) = adapter.oldest_under_way().filter(|_| network.model.host_retry_timer)
+        else {
+            return;
+        };
+        let since = adapter.retrying.filter(|it| it.0 == oldest).map_or(now, |it| it.1);
+        let waited = now.saturating_sub(since);
+        adapter.retrying = Some((oldest, since, waited));
+        if waited >= network.model.retry_time {
+            network.fail(self.index, Fault::RetriesExhausted);
+        }
+    }
+
+    fn can_grow_sends(&mut self) -> bool {
+        !self.world.lock().model.durable_sends
+    }
+
+    fn has_fast_room(&self, len: usize) -> bool {
+        let network = &*self.world.lock();
+        network.model.fast_path
+            && !(self.has_stopped(network) || self.is_full(network))
+            && len <= self.free_bytes(network)
+    }
+
+    fn peek_fast(&mut self) -> Peek {
+        let network = &*self.world.lock();
+        if !network.model.fast_path || self.has_stopped(network) {
+            return Peek::Declined;
+        }
+        let Some(message) = network.adapters[self.index].receives.peek() else {
+            return Peek::Empty;
+        };
+        match message.bytes.first_chunk().filter(|_| !message.brief) {
+            Some(&head) => Peek::Message(Peeked { head, len: message.bytes.len(), place: (0, 0) }),
+            None => Peek::Declined,
+        }
+    }
+
+    fn take_fast(&mut self, next: Peeked, rest: &mut [u8]) {
+        let arrival = self.poll_receive(&mut [0; HEAD_LEN]).ok().flatten();
+        let lens = (arrival.map(|arrival| arrival.len), next.head.len() + rest.len());
+        assert_eq!(lens, (Some(next.len), next.len), "sim: not the message that was peeked at");
+        self.copy_oldest(next.head.len(), rest);
+        self.release_oldest();
+    }
 
     forward_deprecated_methods!();
 }

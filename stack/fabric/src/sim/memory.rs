@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
 
+use crate::memory::Owner;
 use crate::{Access, Region, Remote};
 
 /// Registered bytes. Whoever registered them keeps them valid while the adapter may use them.
@@ -58,12 +59,12 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub fn register(&mut self, memory: NonNull<[u8]>, access: Access, owner: usize) -> Region {
+    pub fn register(&mut self, memory: NonNull<[u8]>, access: Access, owner: Owner) -> Region {
         self.last_key += 1;
         let span = Span { key: self.last_key, start: memory.cast(), len: memory.len() };
         self.regions.insert(span.key, (span, access));
         let remote = Remote { key: span.key, address: address_of(span.key) };
-        Region { id: owner, start: span.start, len: span.len, remote }
+        Region { id: 0, start: span.start, len: span.len, remote, access, owner }
     }
 
     /// Returns whether the region had a key that a peer could use.

@@ -6,6 +6,9 @@
 //! after later Sends have arrived, and `disconnect` loses Sends. What an adapter would refuse is a
 //! [`Fault`](crate::Fault); a call that breaks the trait's rules panics.
 //!
+//! A [`Model`] can also play the capabilities of shared memory. A durable Send or a synchronous RDMA
+//! operation steps the world itself, until that work is complete.
+//!
 //! ```
 //! use sdp_fabric::{HEAD_LEN, QueueConfig, sim};
 //!
@@ -33,6 +36,7 @@ use std::time::Duration;
 
 pub use model::Model;
 
+use crate::memory::Owner;
 use crate::{QueueConfig, QueuePair};
 use adapter::Adapter;
 use end::End;
@@ -83,7 +87,7 @@ impl World {
         let acceptor_waits = network.model.connector_sends_first;
         network.adapters.push(Adapter::new(connector, false));
         network.adapters.push(Adapter::new(acceptor, acceptor_waits));
-        let end = |index| Box::new(End { world: self.clone(), index });
+        let end = |index| Box::new(End { world: self.clone(), index, owner: Owner::unique() });
         (end(first), end(first + 1))
     }
 

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::Capabilities;
+
 const PAGE_LEN: usize = 4096;
 
 /// A link, its adapters and their hosts. The default is a tidy 100 Gbit/s link with no chance in it.
@@ -26,7 +28,7 @@ pub struct Model {
     pub register_page_cost: Duration,
     /// Unfinished work beyond which the queue pair is busy.
     pub send_queue_depth: usize,
-    /// Copied bytes of unfinished Sends beyond which it is busy, except for brief messages.
+    /// Copied bytes of unfinished Sends beyond which it is busy, except for control messages.
     pub send_queue_bytes: usize,
     /// Each packet, and each answer to a Read, is late by up to this. Order is kept.
     pub jitter: Duration,
@@ -40,6 +42,19 @@ pub struct Model {
     pub deferred_invalidation: bool,
     /// How long work on a cut link is retried.
     pub retry_time: Duration,
+    /// The retry timer runs in [`on_timeout`](crate::QueuePair::on_timeout), on its caller's clock,
+    /// as that of a transport in user space does.
+    pub host_retry_timer: bool,
+    /// Plays [`Capabilities::durable_sends`]: a Send returns only when the peer has it.
+    pub durable_sends: bool,
+    /// Plays [`Capabilities::synchronous_rdma`]: a Read or a Write returns only when it is complete.
+    pub synchronous_rdma: bool,
+    /// Plays [`Capabilities::explicit_notification`]: notifying the peer is an event for it.
+    pub explicit_notification: bool,
+    /// Plays [`Capabilities::unpinned_receives`]: growing the receive buffers pins nothing.
+    pub unpinned_receives: bool,
+    /// Offers the [fast path](crate::QueuePair::has_fast_room).
+    pub fast_path: bool,
 }
 
 impl Default for Model {
@@ -61,11 +76,27 @@ impl Default for Model {
             connector_sends_first: false,
             deferred_invalidation: true,
             retry_time: Duration::from_millis(500),
+            host_retry_timer: false,
+            durable_sends: false,
+            synchronous_rdma: false,
+            explicit_notification: false,
+            unpinned_receives: false,
+            fast_path: false,
         }
     }
 }
 
 impl Model {
+    pub(super) fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            durable_sends: self.durable_sends,
+            synchronous_rdma: self.synchronous_rdma,
+            explicit_notification: self.explicit_notification,
+            unpinned_receives: self.unpinned_receives,
+            ..Capabilities::default()
+        }
+    }
+
     pub(super) fn wire_time(&self, len: usize) -> Duration {
         let packets = len.div_ceil(self.mtu.max(1) as usize).max(1);
         let bytes = len as u128 + packets as u128 * u128::from(self.packet_overhead);

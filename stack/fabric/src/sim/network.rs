@@ -152,6 +152,21 @@ impl Network {
         }
     }
 
+    /// Steps the world until all of an end's work is complete, or has failed.
+    pub fn complete_now(&mut self, end: usize) {
+        self.flush(end);
+        while !self.adapters[end].unfinished.is_empty() && self.step() {}
+        // Whoever steps the world has missed those events, so both ends get a reason to poll.
+        self.push_event(Duration::ZERO, end, Action::Wake);
+        self.push_event(Duration::ZERO, end ^ 1, Action::Wake);
+    }
+
+    pub fn notify_peer(&mut self, end: usize) {
+        if self.model.explicit_notification {
+            self.schedule(self.model.delay, end ^ 1, Action::Wake);
+        }
+    }
+
     pub fn disconnect(&mut self, end: usize) {
         self.adapters[end].memory.disconnect();
         if self.stop(end, Fault::Disconnected) {
@@ -167,7 +182,7 @@ impl Network {
         for end in 0..self.adapters.len() {
             let Adapter { unfinished, last_flushed, .. } = &self.adapters[end];
             if unfinished.iter().any(|work| work.number <= *last_flushed && !work.is_invalidation) {
-                self.schedule(self.model.retry_time, end, Action::GiveUp);
+                self.start_retry_timer(end);
             }
         }
     }
@@ -176,12 +191,18 @@ impl Network {
     fn schedule(&mut self, wait: Duration, end: usize, action: Action) {
         let is_lost = self.is_cut && matches!(action, Action::Arrive(_));
         if !is_lost && self.adapters[end].fault.is_none() {
-            self.scheduled += 1;
-            self.events.push(Reverse(Event {
-                due: (self.now + wait, self.scheduled),
-                end,
-                action,
-            }));
+            self.push_event(wait, end, action);
+        }
+    }
+
+    fn push_event(&mut self, wait: Duration, end: usize, action: Action) {
+        self.scheduled += 1;
+        self.events.push(Reverse(Event { due: (self.now + wait, self.scheduled), end, action }));
+    }
+
+    fn start_retry_timer(&mut self, end: usize) {
+        if !self.model.host_retry_timer {
+            self.schedule(self.model.retry_time, end, Action::GiveUp);
         }
     }
 
@@ -190,7 +211,7 @@ impl Network {
         self.adapters[end].stop(fault)
     }
 
-    fn fail(&mut self, end: usize, fault: Fault) {
+    pub fn fail(&mut self, end: usize, fault: Fault) {
         self.stop(end, fault);
         self.send(end, Duration::ZERO, Packet::Stopped(fault));
     }
@@ -207,7 +228,7 @@ impl Network {
                 Some((number, request)) => {
                     adapter.outbound.push_back(Outbound::Request(number, request));
                     if self.is_cut {
-                        self.schedule(self.model.retry_time, end, Action::GiveUp);
+                        self.start_retry_timer(end);
                     }
                 }
                 None => {}

@@ -61,6 +61,11 @@ impl Receives {
         Some(arrival)
     }
 
+    pub fn peek(&self) -> Option<&Message> {
+        assert!(self.kept.is_empty(), "sim: a look at the next message while one is kept");
+        self.arrived.front()
+    }
+
     pub fn discard_newest(&mut self) -> Vec<u8> {
         assert!(std::mem::take(&mut self.may_discard), "sim: no message has just been given");
         self.repost();

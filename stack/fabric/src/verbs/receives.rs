@@ -157,11 +157,15 @@ impl Receives {
         self.kept[0].1 as usize
     }
 
+    /// # Safety
+    /// `into` is valid for writing.
     #[inline]
-    pub fn copy_oldest(&self, offset: usize, into: &mut [u8]) {
+    pub unsafe fn copy_oldest(&self, offset: usize, into: NonNull<[u8]>) {
         let (buffer, len) = &self.kept[0];
         assert!(offset.saturating_add(into.len()) <= *len as usize, "a copy past a message's end");
-        buffer.copy(offset, into);
+        let from = buffer.at(offset, into.len());
+        // SAFETY: `at` checked the range, and the caller vouches for `into`.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), into.cast().as_ptr(), into.len()) };
     }
 
     #[inline]

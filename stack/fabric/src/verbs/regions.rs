@@ -13,6 +13,7 @@ use super::handle::Handle;
 use super::pinned::{Pinned, Purpose, Registration};
 use super::sends::Request;
 use super::sys::*;
+use crate::memory::Owner;
 use crate::{Access, Block, Region, Remote, Ticket};
 
 /// Some adapters refuse to bind more, and a refused request ends the connection.
@@ -43,6 +44,7 @@ enum Backing {
 }
 
 pub(super) struct Regions {
+    pub owner: Owner,
     device: &'static Device,
     live: Slab<Backing>,
     /// By address.
@@ -57,6 +59,7 @@ pub(super) struct Regions {
 impl Regions {
     pub fn new(device: &'static Device) -> Self {
         Self {
+            owner: Owner::unique(),
             device,
             live: Slab::new(),
             blocks: BTreeMap::new(),
@@ -108,7 +111,10 @@ impl Regions {
         let start = memory.cast();
         if let Some(block) = self.block_around(memory) {
             if flags == 0 {
-                return Ok((self.insert(memory, Backing::Block(block), Remote::default()), None));
+                return Ok((
+                    self.insert(memory, access, Backing::Block(block), Remote::default()),
+                    None,
+                ));
             }
             let confined = match self.device.windows {
                 Windows::Missing => false,
@@ -123,7 +129,10 @@ impl Regions {
                 let (binding, request) = bind(window, block, memory, flags);
                 let address = binding.block.registration.address_of(start);
                 let remote = Remote { key: binding.key, address };
-                return Ok((self.insert(memory, Backing::Window(binding), remote), Some(request)));
+                return Ok((
+                    self.insert(memory, access, Backing::Window(binding), remote),
+                    Some(request),
+                ));
             }
         }
         let written = matches!(access, Access::LocalWrite | Access::RemoteWrite);
@@ -135,12 +144,19 @@ impl Regions {
             Access::LocalRead | Access::LocalWrite => Remote::default(),
             _ => Remote { key: own.remote_key, address: own.address_of(start) },
         };
-        Ok((self.insert(memory, Backing::Own(own), remote), None))
+        Ok((self.insert(memory, access, Backing::Own(own), remote), None))
     }
 
-    fn insert(&mut self, memory: NonNull<[u8]>, backing: Backing, remote: Remote) -> Region {
+    fn insert(
+        &mut self,
+        memory: NonNull<[u8]>,
+        access: Access,
+        backing: Backing,
+        remote: Remote,
+    ) -> Region {
         self.live_bytes += memory.len();
-        Region { id: self.live.insert(backing), start: memory.cast(), len: memory.len(), remote }
+        let (id, owner) = (self.live.insert(backing), self.owner);
+        Region { id, start: memory.cast(), len: memory.len(), remote, access, owner }
     }
 
     fn window(&mut self) -> Option<Handle<ibv_mw>> {
@@ -163,6 +179,7 @@ impl Regions {
 
     /// Ends a registration, unless it is a window. That ends when it is invalidated or dropped.
     pub fn deregister(&mut self, region: Region) -> Option<Binding> {
+        self.owner.check(&region);
         self.live_bytes -= region.len;
         match self.live.try_remove(region.id)? {
             Backing::Window(binding) => Some(binding),

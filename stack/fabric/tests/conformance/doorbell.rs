@@ -109,3 +109,11 @@ pub fn a_disconnect_wakes_a_sleeper(host: &Host) {
         assert_eq!(fault, Fault::Disconnected);
     }
 }
+
+pub fn an_explicit_notification_needs_no_arming(host: &Host) {
+    let mut rig = host.pair(4, 256);
+    let is_offered = rig.ends[A].properties().capabilities.explicit_notification;
+    rig.ends[B].drain_event_fd();
+    rig.ends[A].notify_peer();
+    assert_eq!(is_ringing(&*rig.ends[B], Duration::ZERO), is_offered);
+}

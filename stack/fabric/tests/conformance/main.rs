@@ -5,6 +5,7 @@
 
 mod adapter;
 mod allocations;
+mod capabilities;
 mod doorbell;
 mod ending;
 mod handshake;
@@ -48,6 +49,13 @@ macro_rules! queue_pair_cases {
             rdma::a_key_works_only_in_its_direction,
             rdma::blocks_are_zeroed_and_outlive_the_queue_pair,
             rdma::costs_count_work_and_regions,
+            rdma::a_read_cannot_fill_a_region_that_is_only_readable,
+            rdma::a_region_serves_only_its_own_queue_pair,
+            capabilities::durable_sends_survive_a_disconnect,
+            capabilities::synchronous_rdma_is_complete_once_posted,
+            capabilities::the_fast_path_keeps_the_order,
+            capabilities::blocks_are_copied_without_slices,
+            capabilities::the_released_names_still_work,
             ending::what_arrived_is_read_before_the_fault,
             ending::a_stopped_queue_pair_takes_no_work,
             ending::disconnect_kills_every_key,
@@ -65,6 +73,7 @@ macro_rules! host_cases {
             doorbell::a_ticket_rings_an_armed_end,
             doorbell::room_rings_an_end_that_asked,
             doorbell::a_disconnect_wakes_a_sleeper,
+            doorbell::an_explicit_notification_needs_no_arming,
             handshake::private_data_and_addresses_cross,
             handshake::a_listener_is_readable_only_for_a_connector,
             handshake::a_bound_port_is_taken,
@@ -91,6 +100,19 @@ mod unkind_sim {
         (model.send_queue_depth, model.send_queue_bytes) = (3, 100_000);
         (model.jitter, model.spurious_busy) = (Duration::from_micros(20), 0.2);
         model.connector_sends_first = true;
+        model
+    }
+
+    queue_pair_cases!(model());
+}
+
+mod sim_like_shm {
+    use sdp_fabric::sim::Model;
+
+    fn model() -> Model {
+        let mut model = Model::default();
+        (model.durable_sends, model.synchronous_rdma, model.fast_path) = (true, true, true);
+        (model.explicit_notification, model.unpinned_receives) = (true, true);
         model
     }
 

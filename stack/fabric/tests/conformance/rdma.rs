@@ -1,5 +1,7 @@
 //! Work on registered memory.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use sdp_fabric::{Access, HEAD_LEN, Kind, Remote, Ticket, Work};
 
 use crate::rig::{A, B, Fabric, Origin, Rig, pattern};
@@ -200,4 +202,41 @@ pub fn costs_count_work_and_regions(fabric: &impl Fabric) {
     }
     rig.deregister(A, region);
     assert_eq!(rig.ends[A].costs().live_regions, before.live_regions);
+}
+
+#[track_caller]
+fn expect_panic<T>(reason: &str, misuse: impl FnOnce() -> T) {
+    let panic = catch_unwind(AssertUnwindSafe(misuse)).err().expect("the misuse was accepted");
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap();
+    assert!(text.contains(reason), "{text}");
+}
+
+pub fn a_read_cannot_fill_a_region_that_is_only_readable(fabric: &impl Fabric) {
+    for access in [Access::LocalRead, Access::RemoteRead] {
+        let mut rig = fabric.pair(4, 256);
+        let (theirs, ours) =
+            (rig.memory(B, Origin::Block, &[1; 8]), rig.memory(A, Origin::Block, &[2; 8]));
+        let (source, sink) =
+            (rig.register(B, theirs, Access::RemoteRead), rig.register(A, ours, access));
+        rig.tell(B);
+        expect_panic("not writable", || {
+            rig.try_post(A, || Work::Read(&sink, 0..8, source.remote()))
+        });
+        assert_eq!(ours.bytes(), [2; 8]);
+    }
+}
+
+pub fn a_region_serves_only_its_own_queue_pair(fabric: &impl Fabric) {
+    let (mut rig, mut other) = (fabric.pair(4, 256), fabric.pair(4, 256));
+    let [own, foreign] = [&mut rig, &mut other].map(|rig| {
+        let memory = rig.memory(A, Origin::Heap, &[1; 8]);
+        rig.register(A, memory, Access::LocalRead)
+    });
+    // From here on the memory of `foreign` may be freed.
+    other.ends[A].disconnect();
+    expect_panic("another queue pair", || rig.try_post(A, || Work::Send(&[], &foreign, 0..8)));
+    expect_panic("another queue pair", || rig.ends[A].deregister(foreign));
+    rig.post(A, || Work::Send(&[], &own, 0..8));
+    assert_eq!(rig.receive(B), [1; 8]);
 }

@@ -58,7 +58,7 @@ pub enum Origin {
 
 /// Memory that lives as long as its rig.
 #[derive(Clone, Copy)]
-pub struct Memory(NonNull<[u8]>);
+pub struct Memory(pub NonNull<[u8]>);
 
 impl Memory {
     pub fn part(self, start: usize, len: usize) -> Self {

@@ -354,8 +354,8 @@ impl Engine {
 
     fn copy_unread_into(&mut self, index: usize) {
         while self.buffered_len() > 0 && !self.incoming[index].rest(1).is_empty() {
-            // SAFETY: the memory is writable while it is queued, and is only copied into.
-            let len = self.take_unread(unsafe { self.incoming[index].rest(usize::MAX).as_mut() });
+            // SAFETY: the memory is writable while it is queued.
+            let len = unsafe { self.take_unread_raw(self.incoming[index].rest(usize::MAX)) };
             self.incoming[index].filled += len;
             self.state.pooling.in_bulk = false;
         }

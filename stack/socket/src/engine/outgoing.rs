@@ -334,8 +334,8 @@ impl Engine {
 
     fn copy_outgoing(&mut self, index: usize) -> Outcome {
         let transfer = &self.outgoing[index];
-        // SAFETY: the memory is readable while the transfer is queued, and is only copied.
-        let copied = self.copy_in(unsafe { transfer.part(transfer.len - transfer.sent).as_ref() });
+        // SAFETY: the memory is readable while the transfer is queued.
+        let copied = unsafe { self.copy_in_raw(transfer.part(transfer.len - transfer.sent)) };
         self.outgoing[index].sent += copied;
         if copied > 0 { Outcome::Moved } else { Outcome::Stuck }
     }

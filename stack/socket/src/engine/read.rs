@@ -2,8 +2,9 @@
 
 use std::io;
 use std::ops::Range;
+use std::ptr::NonNull;
 
-use sdp_fabric::Fault;
+use sdp_fabric::{Fault, Link};
 use sdp_proto::wire::Mid;
 
 use super::{Engine, Failure, PROMISED_BUFFERING, would_block};
@@ -129,11 +130,30 @@ impl Engine {
     /// Takes from the spill buffer or from one message, and stops at the urgent mark. It takes nothing only
     /// if it skipped the urgent byte or the connection broke.
     #[inline(always)]
-    pub(super) fn take_unread(&mut self, into: &mut [u8]) -> usize {
+    fn take_unread(&mut self, into: &mut [u8]) -> usize {
         if self.state.urgent.is_marked() {
             return self.take_around_mark(into);
         }
         self.take_bytes(into)
+    }
+
+    /// As [`take_unread`](Self::take_unread), into memory that the peer may be using.
+    ///
+    /// # Safety
+    /// The memory is valid for writing.
+    pub(super) unsafe fn take_unread_raw(&mut self, into: NonNull<[u8]>) -> usize {
+        let start = into.cast::<u8>();
+        if self.spilled.is_empty() && !self.state.urgent.is_marked() {
+            return self.take_from_message_by(into.len(), |link, offset, len| {
+                // SAFETY: the caller vouches for the memory, and `len` is within it.
+                unsafe { link.copy_oldest_raw(offset, NonNull::slice_from_raw_parts(start, len)) }
+            });
+        }
+        let mut piece = [0; 4096];
+        let len = self.take_unread(&mut piece[..into.len().min(4096)]);
+        // SAFETY: as above.
+        unsafe { start.as_ptr().copy_from_nonoverlapping(piece.as_ptr(), len) };
+        len
     }
 
     #[inline(always)]
@@ -152,12 +172,26 @@ impl Engine {
 
     #[inline(always)]
     fn take_from_message(&mut self, into: &mut [u8]) -> usize {
+        self.take_from_message_by(
+            into.len(),
+            #[inline(always)]
+            |link, offset, len| link.copy_oldest(offset, &mut into[..len]),
+        )
+    }
+
+    /// Gives `copy` the offset and the length of up to `most` unread bytes of the oldest message.
+    #[inline(always)]
+    fn take_from_message_by(
+        &mut self,
+        most: usize,
+        copy: impl FnOnce(&mut Link, usize, usize),
+    ) -> usize {
         if self.state.unread.start == self.state.unread.end && !self.open_oldest() {
             return 0;
         }
         let unread = &mut self.state.unread;
-        let len = into.len().min(unread.end - unread.start);
-        self.link.copy_oldest(unread.start, &mut into[..len]);
+        let len = most.min(unread.end - unread.start);
+        copy(&mut self.link, unread.start, len);
         unread.start += len;
         unread.len -= len;
         if unread.start == unread.end {

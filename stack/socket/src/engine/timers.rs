@@ -206,3 +206,37 @@ impl Engine {
         self.holds_spare_memory().then_some(TRIM_AFTER)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sdp_fabric::{Kind, sim};
+    use sdp_proto::Role;
+
+    use super::*;
+    use crate::Builder;
+
+    #[test]
+    fn a_timer_of_the_fabric_runs_by_the_engines_ticks() {
+        let mut model = sim::Model::default();
+        model.host_retry_timer = true;
+        let (retry_time, tuning) = (model.retry_time, Builder::new().tuning(Kind::Sim).unwrap());
+        let world = sim::World::new(0, model);
+        let (link, _peer) = world.pair(&tuning.queue_config(), &tuning.queue_config());
+        let mut engine = Engine::new(link, Role::Connector, tuning.offer(), tuning);
+        engine.write(b"answered").unwrap();
+        assert_eq!(engine.tick_needed_within(), Some(retry_time));
+        while world.step() {}
+        assert_eq!((engine.tick_needed_within(), engine.tick(Duration::ZERO)), (None, None));
+
+        world.cut_link();
+        engine.write(b"lost").unwrap();
+        while world.step() {}
+        let (start, step) = (Duration::from_secs(7), Duration::from_millis(1));
+        assert_eq!(engine.tick(start), Some(retry_time));
+        assert_eq!(engine.tick(start + retry_time - step), Some(step));
+        assert!(!engine.is_over());
+        assert_eq!(engine.tick(start + retry_time), None);
+        let error = engine.take_error().unwrap();
+        assert!(error.to_string().contains("retry time"), "{error}");
+    }
+}

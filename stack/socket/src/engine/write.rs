@@ -1,8 +1,11 @@
 //! BCopy: copying the caller's bytes into Sends.
 
 use std::io;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr::NonNull;
 
+use sdp_fabric::Link;
 use sdp_proto::wire::{BSDH_LEN, Body, Flags, Header, MSeq};
 
 use super::{Engine, Failure, PROMISED_BUFFERING, State, would_block};
@@ -113,16 +116,44 @@ impl Engine {
 
     /// Sends what it can, and stages what it may. With durable Sends nothing is staged, because
     /// accepted bytes must outlive this process; there the peer makes room instead.
-    pub(super) fn copy_in(&mut self, bytes: &[u8]) -> usize {
+    fn copy_in(&mut self, bytes: &[u8]) -> usize {
         let sent = if self.staged.is_empty() { self.send_copies(bytes) } else { 0 };
-        let rest = &bytes[sent..];
-        let staged = rest.len().min(self.staging_room());
-        if staged > 0 {
+        sent + self.stage(&bytes[sent..])
+    }
+
+    /// As [`copy_in`](Self::copy_in), from memory that the peer may be writing.
+    ///
+    /// # Safety
+    /// The memory is valid for reading.
+    pub(super) unsafe fn copy_in_raw(&mut self, memory: NonNull<[u8]>) -> usize {
+        // SAFETY: every range below lies within the memory.
+        let at = |offset| unsafe { memory.cast::<u8>().add(offset) };
+        let mut taken = 0;
+        if self.staged.is_empty() {
+            taken = self.send_in_messages(memory.len(), |link, head, part| {
+                // SAFETY: the caller vouches for the memory.
+                unsafe {
+                    link.send_raw(head, NonNull::slice_from_raw_parts(at(part.start), part.len()))
+                }
+            });
+        }
+        while let len @ 1.. = (memory.len() - taken).min(self.staging_room()).min(4096) {
+            let mut piece = [0; 4096];
+            // SAFETY: the caller vouches for the memory, and the piece has room.
+            unsafe { at(taken).as_ptr().copy_to_nonoverlapping(piece.as_mut_ptr(), len) };
+            taken += self.stage(&piece[..len]);
+        }
+        taken
+    }
+
+    fn stage(&mut self, bytes: &[u8]) -> usize {
+        let len = bytes.len().min(self.staging_room());
+        if len > 0 {
             self.staged.reserve_exact(PROMISED_BUFFERING - self.staged.len());
             self.state.timers.untrimmed = true;
-            self.staged.extend(&rest[..staged]);
+            self.staged.extend(&bytes[..len]);
         }
-        sent + staged
+        len
     }
 
     pub(crate) fn has_staged(&self) -> bool {
@@ -169,20 +200,33 @@ impl Engine {
 
     #[inline(always)]
     fn send_copies(&mut self, bytes: &[u8]) -> usize {
-        let mut rest = bytes;
-        while !rest.is_empty() {
-            let len = self.payload_room(rest.len());
+        self.send_in_messages(
+            bytes.len(),
+            #[inline(always)]
+            |link, head, part| link.send(head, &bytes[part]),
+        )
+    }
+
+    /// Has `send` copy as many of `total` bytes into Data messages as credits and room allow.
+    #[inline(always)]
+    fn send_in_messages(
+        &mut self,
+        total: usize,
+        mut send: impl FnMut(&mut Link, &[u8], Range<usize>),
+    ) -> usize {
+        let mut sent = 0;
+        while sent < total {
+            let len = self.payload_room(total - sent);
             if len == 0 {
                 break;
             }
-            let payload;
-            (payload, rest) = rest.split_at(len);
             let header = self.prepare(Body::Data, len, Flags::empty());
-            self.link.send(&header.bsdh().to_bytes(), payload);
+            send(&mut self.link, &header.bsdh().to_bytes(), sent..sent + len);
+            sent += len;
             self.state.record_copy(&header);
             self.count_towards_resize(len);
         }
-        bytes.len() - rest.len()
+        sent
     }
 
     /// How much of `wanted` the next Data message can carry, by credits and by the fabric's room.

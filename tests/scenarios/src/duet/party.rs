@@ -6,7 +6,7 @@ use sockets_direct::engine::Engine;
 
 use super::reader::Reader;
 use super::writer::Writer;
-use crate::{Dice, Entry, Log};
+use crate::{Dice, Entry, Log, tally};
 
 type Action = fn(&mut Party, &mut Engine, &mut Dice<'_>);
 
@@ -88,6 +88,12 @@ impl Party {
         call();
     }
 
+    pub(super) fn note_branch(&self, is_taken: bool, name: &'static str) {
+        if is_taken {
+            self.log.note(self.side, Entry::Branch(name));
+        }
+    }
+
     /// Logs a call's outcome, unless it would block. `None` is that, or an error.
     pub(super) fn outcome(
         &mut self,
@@ -162,7 +168,15 @@ impl Party {
         // A call that has lent its memory still holds the stream.
         if !self.is_in_call() {
             (self.abandoned, self.writer.shut) = (true, true);
+            let was_over = engine.is_over();
             self.tell("abandon", || engine.abandon());
+            let protocol = engine.protocol();
+            let is_unacked = protocol
+                .source
+                .disconn_sent()
+                .is_some_and(|mseq| !protocol.credits().is_acked(mseq));
+            let has_left = !was_over && engine.is_over() && self.log.has_left(self.side);
+            self.note_branch(has_left && is_unacked && !self.aborted, tally::LEFT_EARLY);
         }
     }
 

@@ -8,7 +8,7 @@ use sockets_direct::engine::{Engine, Fast, ReadCall};
 
 use super::party::Party;
 use super::writer::POISON;
-use crate::Dice;
+use crate::{Dice, tally};
 
 const MOST_POSTED: usize = 10;
 
@@ -88,7 +88,11 @@ impl Party {
         }
         // SAFETY: the reader keeps the memory while it is lent, and outlives the engine.
         let call = unsafe { ReadCall::new(NonNull::from(&mut memory[..]), may_block) };
+        let before = (engine.stats().received.read_zcopy, self.log.len());
         self.poll_read(engine, call, memory);
+        let is_at_once =
+            engine.stats().received.read_zcopy > before.0 && self.log.posted_read_since(before.1);
+        self.note_branch(is_at_once && !may_block, tally::FETCHED_AT_ONCE);
     }
 
     /// A call that waits with nothing lent is dropped, as if it had timed out.

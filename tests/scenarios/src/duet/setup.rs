@@ -65,5 +65,11 @@ pub fn model(dice: &mut Dice<'_>) -> Model {
     model.send_queue_bytes = dice.pick(&[4 << 20, 4 << 20, 5000]);
     model.connector_sends_first = dice.one_in(4);
     model.deferred_invalidation = !dice.one_in(3);
+    // Half of the runs are on a plain adapter, a quarter have all that shm has, and the rest a mix.
+    let draw = dice.byte();
+    let bits = [0, 0, u8::MAX, draw][usize::from(draw >> 6)];
+    let has = |bit: u8| bits >> bit & 1 == 1;
+    (model.durable_sends, model.synchronous_rdma, model.fast_path) = (has(0), has(1), has(2));
+    (model.explicit_notification, model.unpinned_receives) = (has(3), has(4));
     model
 }

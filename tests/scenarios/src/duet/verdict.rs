@@ -35,7 +35,16 @@ fn was_rude(party: &Party, peer: &Party) -> bool {
     let left_early = party.abandoned && !party.reader.ended && !party.reader.stayed;
     let writer = &peer.writer;
     let left_nothing = has_all(peer, party) && !writer.withdrew && writer.urgent.is_empty();
-    party.aborted || (left_early && !left_nothing)
+    party.aborted || (left_early && (!left_nothing || missed_an_experiment(party, peer)))
+}
+
+/// With durable Sends an end can be gone before a message that its peer has already sent.
+fn missed_an_experiment(party: &Party, peer: &Party) -> bool {
+    let is_taken = |(side, entry): &(usize, Entry)| {
+        *side == party.side
+            && matches!(entry, Entry::Took(header) if header.body.mid().is_experimental())
+    };
+    party.log.entries().into_iter().filter(is_taken).count() < peer.writer.experiments.len()
 }
 
 fn judge_stream(from: &Party, to: &Party) {

@@ -5,11 +5,12 @@ use std::io::{self, ErrorKind};
 use std::ptr::NonNull;
 use std::sync::LazyLock;
 
+use sockets_direct::Readiness;
 use sockets_direct::engine::{Engine, Fast, WriteCall};
 
 use super::party::Party;
 use super::setup::PATHS;
-use crate::{Dice, Entry};
+use crate::{Dice, Entry, tally};
 
 /// Ordinary bytes are below this, and urgent ones are not.
 pub const URGENT: u8 = 0x80;
@@ -84,6 +85,14 @@ impl Party {
         }
         // SAFETY: the bytes are static.
         let written = unsafe { WriteCall::new(NonNull::from(bytes), false) }.poll(engine);
+        let would_block =
+            written.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        // An end that stages bytes has some staged whenever it refuses more.
+        if would_block && engine.queues().1 == 0 && !self.writer.is_waiting() {
+            self.note_branch(true, tally::NOT_STAGED);
+            self.note_branch(!engine.readiness().contains(Readiness::WRITE), tally::NOT_WRITABLE);
+            engine.notify_peer();
+        }
         if let Some(len) = self.outcome(("write", bytes.len()), written) {
             assert!(len > 0, "a write took nothing, and did not say that it would block");
             self.writer.pieces.push(&bytes[..len]);
@@ -126,7 +135,7 @@ impl Party {
     pub(super) fn resume_write(&mut self, engine: &mut Engine) {
         let Some(mut blocked) = self.writer.blocked.take() else { return };
         let BlockedWrite { call, memory, bytes, piece } = &mut blocked;
-        let before = call.copied();
+        let (before, was_over) = (call.copied(), engine.is_over());
         let written = call.poll(engine);
         let pieces = &mut self.writer.pieces;
         let sent_by_loan = written.as_ref().map_or(0, |len| len - call.copied());
@@ -144,6 +153,8 @@ impl Party {
         }
         self.log.assert_unreachable(NonNull::from(&memory[..]));
         std::hint::black_box(memory).fill(POISON);
+        // A loan can also begin and fail within one poll.
+        self.writer.withdrew |= !was_over && engine.is_over() && written.is_err();
         if let Some(piece) = *piece {
             let is_cut = sent_by_loan < bytes.len();
             self.writer.withdrew |= is_cut;

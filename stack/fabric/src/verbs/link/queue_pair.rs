@@ -48,6 +48,12 @@ impl QueuePair for Link {
         }
     }
 
+    unsafe fn send_raw(&mut self, head: &[u8], body: NonNull<[u8]>) {
+        // SAFETY: the caller vouches for `body`. A peer writes a block only under a key for that,
+        // which the source of a Send does not have.
+        self.send(head, unsafe { body.as_ref() });
+    }
+
     fn send_control(&mut self, message: &[u8]) -> bool {
         let fits = self.room(message.len()).is_some();
         if fits {
@@ -57,6 +63,7 @@ impl QueuePair for Link {
     }
 
     fn post(&mut self, work: Work<'_>) -> Result<Ticket, PostError> {
+        self.regions.owner.check_work(&work);
         let head = if let Work::Send(head, ..) = work { head } else { &[] };
         self.room(head.len()).ok_or(PostError::Busy)?;
         if !self.is_running() {
@@ -134,7 +141,13 @@ impl QueuePair for Link {
     }
 
     fn copy_oldest(&mut self, offset: usize, into: &mut [u8]) {
-        self.receives.copy_oldest(offset, into);
+        // SAFETY: a mutable slice is valid for writing.
+        unsafe { self.copy_oldest_raw(offset, into.into()) };
+    }
+
+    unsafe fn copy_oldest_raw(&mut self, offset: usize, into: NonNull<[u8]>) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.receives.copy_oldest(offset, into) };
     }
 
     fn release_oldest(&mut self) {
