@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::control::{Command, Control, HEARTBEAT, Reply, Request, expect_reply};
 use crate::counts::{Counts, InEffect};
-use crate::load::{Crew, TICK, Tally, Worker};
+use crate::load::{Crew, TICK, Totals, Worker};
 use crate::plan::{Group, Length, Plan, Side, Test};
 use crate::program::interrupted;
 use crate::resources::{Footprint, check_cpu, cpu_seconds, make_room_for};
@@ -69,7 +69,7 @@ pub struct Outcome {
     pub seconds: f64,
     pub cpu_seconds: Ends<f64>,
     pub footprints: Footprints,
-    pub local: Tally,
+    pub local: Totals,
     pub remote: Counts,
 }
 
@@ -111,7 +111,7 @@ impl Client {
         let asked_to_start = Instant::now();
         let remote_start = remote_cpu(&mut control, Command::Start)?;
         let mut worker = crew.start(plan.client.cpu.as_slice())?.pop().context("nothing to run")?;
-        let tally = self.supervise(&mut control, &mut worker, plan, observe)?;
+        let totals = self.supervise(&mut control, &mut worker, plan, observe)?;
         let began = worker.meter.began().context("the test never began")?;
         let cpu_seconds = Ends {
             local: cpu_seconds() - began.cpu_seconds,
@@ -119,7 +119,7 @@ impl Client {
         };
         // A sending server is under way before this end's thread is.
         let start = if plan.test == Test::Maerts { asked_to_start } else { began.time };
-        let elapsed = tally.ended.unwrap_or_else(Instant::now) - start;
+        let elapsed = totals.ended.unwrap_or_else(Instant::now) - start;
 
         rest(&mut control, self.settle)?;
         let after = footprints(&mut control)?;
@@ -127,13 +127,13 @@ impl Client {
         let remote =
             expect_reply!(control.ask(Command::Finish)?, Reply::Finished(counts) => counts);
         for (sent, received) in
-            [(tally.counts.sent, remote.received), (remote.sent, tally.counts.received)]
+            [(totals.counts.sent, remote.received), (remote.sent, totals.counts.received)]
         {
             ensure!(sent == received, "{sent} bytes were sent, but {received} were received");
         }
         let (seconds, footprints) =
             (elapsed.as_secs_f64(), Footprints { before, connected, after });
-        Ok(Outcome { setup, seconds, cpu_seconds, footprints, local: tally, remote })
+        Ok(Outcome { setup, seconds, cpu_seconds, footprints, local: totals, remote })
     }
 
     fn connect(&self, control: &mut Control, plan: &Plan, ports: &[u16]) -> Result<(Crew, Setup)> {
@@ -171,7 +171,7 @@ impl Client {
         worker: &mut Worker,
         plan: &Plan,
         observe: Observer,
-    ) -> Result<Tally> {
+    ) -> Result<Totals> {
         let start = Instant::now();
         let (mut spoke, mut moved, mut reported) = (start, (start, 0), (start, 0));
         let gap = Duration::from_secs_f64(plan.interval().unwrap_or(0.0));
@@ -208,15 +208,15 @@ impl Client {
             if progress != moved.1 || (plan.connections == 0 && !worker.meter.stopped()) {
                 moved = (now, progress);
             }
-            let patience = if interrupted() { STALL_WHEN_INTERRUPTED } else { STALL + gap };
+            let stall_limit = if interrupted() { STALL_WHEN_INTERRUPTED } else { STALL + gap };
             ensure!(
-                now < moved.0 + patience,
+                now < moved.0 + stall_limit,
                 "nothing has moved for {} seconds",
-                patience.as_secs()
+                stall_limit.as_secs()
             );
             match worker.wait(wake.saturating_duration_since(now)) {
                 Ok(None) => {}
-                Ok(Some(tally)) => return Ok(tally),
+                Ok(Some(totals)) => return Ok(totals),
                 // The server may know the cause of what shows here as a reset.
                 Err(ours) => match control.ask(Command::Cpu) {
                     Ok(_) => return Err(ours),

@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use sdp_scenarios::{Dice, hostile};
+use sdp_scenarios::{Choices, hostile};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    hostile::play(&mut Dice::following(input), &mut |_| ());
+    hostile::play(&mut Choices::following(input), &mut |_| ());
 });

@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use sdp_scenarios::{Dice, scribble};
+use sdp_scenarios::{Choices, scribble};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    scribble::play(&mut Dice::following(input));
+    scribble::play(&mut Choices::following(input));
 });

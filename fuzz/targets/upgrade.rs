@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use sdp_scenarios::{Dice, upgrade};
+use sdp_scenarios::{Choices, upgrade};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    upgrade::play(&mut Dice::following(input));
+    upgrade::play(&mut Choices::following(input));
 });

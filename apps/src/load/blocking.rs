@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use super::clock::{Clock, Latencies, Schedule};
 use super::payload::{Payload, StackBuffers};
-use super::{Meter, Role, Tally, cut_short};
+use super::{Meter, Role, Totals, cut_short};
 use crate::plan::{Group, Plan, Side};
 use crate::socket::{Link, Stream};
 
-pub fn run(stream: &Stream, plan: &Plan, side: Side, meter: &Meter) -> io::Result<Tally> {
+pub fn run(stream: &Stream, plan: &Plan, side: Side, meter: &Meter) -> io::Result<Totals> {
     match stream {
         Stream::Tcp(tcp) => run_on(tcp, stream.link(), plan, side, meter),
         Stream::Sdp(sdp) => run_on(sdp, stream.link(), plan, side, meter),
@@ -22,7 +22,7 @@ fn run_on<S: Read + Write + Copy>(
     plan: &Plan,
     side: Side,
     meter: &Meter,
-) -> io::Result<Tally> {
+) -> io::Result<Totals> {
     let end = plan.end(side);
     let mut run = Run {
         stream,
@@ -41,7 +41,7 @@ fn run_on<S: Read + Write + Copy>(
     if let Some((sdp, buffers)) = &mut buffers {
         buffers.allocate(sdp, &mut run.payload)?;
     }
-    let mut tally = Tally::default();
+    let mut totals = Totals::default();
     let quota = plan.quota(0);
     meter.begin();
     let schedule = plan.interval().map(|interval| Schedule::new(&run.clock, interval));
@@ -68,8 +68,8 @@ fn run_on<S: Read + Write + Copy>(
             link.half_close()?;
         }
         Role::Request => match schedule {
-            None => run.request(quota, &mut tally.latencies)?,
-            Some(schedule) => run.request_paced(quota, schedule, &mut tally.latencies)?,
+            None => run.request(quota, &mut totals.latencies)?,
+            Some(schedule) => run.request_paced(quota, schedule, &mut totals.latencies)?,
         },
         Role::Respond => {
             while run.read_message()? {
@@ -77,9 +77,9 @@ fn run_on<S: Read + Write + Copy>(
             }
         }
     }
-    tally.ended = Some(Instant::now());
-    tally.counts.add_connection(link, run.sent, run.received);
-    Ok(tally)
+    totals.ended = Some(Instant::now());
+    totals.counts.add_connection(link, run.sent, run.received);
+    Ok(totals)
 }
 
 /// Ctrl-C interrupts a call, but the test still has to wind up.

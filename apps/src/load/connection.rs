@@ -8,7 +8,7 @@ use sockets_direct::poll::Readiness;
 
 use super::clock::Clock;
 use super::payload::{Payload, PostedReads, StackBuffers};
-use super::{Role, Tally, cut_short};
+use super::{Role, Totals, cut_short};
 use crate::plan::{Group, LOAD_WRITE_SIZE, Plan, Side, Test};
 use crate::socket::{Link, unless_busy};
 
@@ -24,7 +24,7 @@ const PACED_WINDOW: usize = 1024;
 pub struct Shared {
     pub payload: Payload,
     pub clock: Clock,
-    pub tally: Tally,
+    pub totals: Totals,
     /// Bytes of a stream, or transactions, so far.
     pub progress: u64,
     pub stopping: bool,
@@ -179,7 +179,7 @@ impl Connection {
                 let began = self.unanswered.pop_front();
                 let began =
                     began.ok_or_else(|| io::Error::other("a response without a request"))?;
-                shared.tally.latencies.record(began, now);
+                shared.totals.latencies.record(began, now);
                 shared.progress += 1;
             }
             while refill && self.quota > 0 && self.has_room() {

@@ -102,7 +102,7 @@ impl Meter {
 
 /// What one worker did.
 #[derive(Default)]
-pub struct Tally {
+pub struct Totals {
     /// Of the measured connections.
     pub counts: Counts,
     pub latencies: Latencies,
@@ -183,7 +183,13 @@ enum Work {
 }
 
 impl Work {
-    fn run(&mut self, plan: &Plan, side: Side, cpu: Option<usize>, meter: &Meter) -> Result<Tally> {
+    fn run(
+        &mut self,
+        plan: &Plan,
+        side: Side,
+        cpu: Option<usize>,
+        meter: &Meter,
+    ) -> Result<Totals> {
         if let Some(cpu) = cpu {
             sockets_direct::pin_to_core(cpu).with_context(|| format!("cannot pin to CPU {cpu}"))?;
         }
@@ -210,7 +216,7 @@ impl Work {
 /// work is not done.
 pub struct Worker {
     pub meter: Arc<Meter>,
-    outcome: Receiver<Result<Tally>>,
+    outcome: Receiver<Result<Totals>>,
     done: bool,
     single: Option<Arc<Stream>>,
     thread: Option<JoinHandle<Work>>,
@@ -246,7 +252,7 @@ impl Worker {
     }
 
     /// `None` if it is still at work after `timeout`.
-    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Tally>> {
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Totals>> {
         match self.outcome.recv_timeout(timeout) {
             Ok(outcome) => {
                 self.done = true;

@@ -11,7 +11,7 @@ use sockets_direct::poll::{Key, Next, PollLoop, Readiness, Remote, Source};
 use super::clock::{Clock, Schedule};
 use super::connection::{Connection, LOAD_READ_SIZE, Shared, Step};
 use super::payload::Payload;
-use super::{Meter, Role, TICK, Tally};
+use super::{Meter, Role, TICK, Totals};
 use crate::plan::{Group, LOAD_WRITE_SIZE, Length, Plan, Side};
 use crate::socket::{Link, Listener, Network, Stream, accept, is_transient};
 
@@ -71,20 +71,20 @@ impl Run {
     }
 
     fn retire(&mut self, link: Link, connection: &mut Connection) {
-        let tally = &mut self.shared.tally;
+        let totals = &mut self.shared.totals;
         connection.role = Role::Rest;
         self.busy -= 1;
         if !connection.measured {
-            tally.load_bytes += connection.sent;
+            totals.load_bytes += connection.sent;
             return;
         }
-        tally.counts.add_connection(link, connection.sent, connection.received);
+        totals.counts.add_connection(link, connection.sent, connection.received);
         if !connection.once {
-            tally.shares.push(connection.sent + connection.received);
+            totals.shares.push(connection.sent + connection.received);
         }
         self.busy_measured -= 1;
         if self.busy_measured == 0 {
-            tally.ended = Some(Instant::now());
+            totals.ended = Some(Instant::now());
         }
     }
 }
@@ -126,7 +126,7 @@ impl Engine {
         connections.flat_map(|(_, source, _)| Link::of(source)).for_each(Link::abort);
     }
 
-    pub fn run(&mut self, meter: &Meter) -> io::Result<Tally> {
+    pub fn run(&mut self, meter: &Meter) -> io::Result<Totals> {
         let mut run = self.prepare()?;
         let earlier_events = self.poll.completion_events();
         meter.begin();
@@ -162,9 +162,9 @@ impl Engine {
                 return Err(failure);
             }
             if run.busy == 0 && run.shared.stopping {
-                let events = &mut run.shared.tally.counts.events.completion_events;
+                let events = &mut run.shared.totals.counts.events.completion_events;
                 *events += self.poll.completion_events() - earlier_events;
-                return Ok(run.shared.tally);
+                return Ok(run.shared.totals);
             }
             if meter.cancelled.load(Ordering::Relaxed) {
                 return Err(io::Error::other("the test was cancelled"));
@@ -181,7 +181,7 @@ impl Engine {
         let shared = Shared {
             payload: Payload::new(self.side, write_size, read_size, self.plan.verify)?,
             clock: Clock::start(),
-            tally: Tally::default(),
+            totals: Totals::default(),
             progress: 0,
             stopping: false,
         };

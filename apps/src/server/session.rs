@@ -128,14 +128,14 @@ fn gather(
 ) -> Result<()> {
     let mut acceptor = Acceptor::new([listener])?;
     for index in 0..count {
-        let patience = deadline.min(Instant::now() + SILENCE);
+        let give_up_at = deadline.min(Instant::now() + SILENCE);
         let stream = loop {
             let accepted = acceptor.accept(Some(TICK));
             match accepted.with_context(|| format!("cannot accept connection {}", index + 1))? {
                 Some(stream) => break stream,
                 None => control.check_quiet()?,
             }
-            ensure!(Instant::now() < patience, "only {index} of {count} connections arrived");
+            ensure!(Instant::now() < give_up_at, "only {index} of {count} connections arrived");
         };
         add(stream, index)?;
     }
@@ -162,8 +162,8 @@ fn obey(control: &mut Control, crew: Crew, cpus: &[usize], deadline: Instant) ->
         }
         for mut worker in std::mem::take(&mut workers) {
             match worker.wait(if finishing { SILENCE / 2 } else { Duration::ZERO })? {
-                Some(tally) => {
-                    counts.add(&tally.counts);
+                Some(totals) => {
+                    counts.add(&totals.counts);
                     finished.push(worker);
                 }
                 None if finishing => bail!("the client has not closed its data connections"),

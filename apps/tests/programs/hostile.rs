@@ -11,7 +11,7 @@ use std::thread;
 
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use sdp_scenarios::Dice;
+use sdp_scenarios::Choices;
 use sdp_scenarios::scribble::Intruder;
 
 use crate::support::{Running, command, eventually, json};
@@ -27,10 +27,10 @@ fn knock(server: SocketAddr) -> UnixStream {
 }
 
 /// Sends part or all of a greeting with a file that is not sealed, and then empties the file.
-fn truncate(server: SocketAddr, dice: &mut Dice<'_>) {
+fn truncate(server: SocketAddr, choices: &mut Choices<'_>) {
     let address = Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets();
     let greeting = [&b"SDPshm\x01\x20"[..], &address, &address, &[0; 196]].concat();
-    let len = if dice.one_in(2) { greeting.len() } else { 1 + dice.below(greeting.len()) };
+    let len = if choices.one_in(2) { greeting.len() } else { 1 + choices.below(greeting.len()) };
     let file = memfd_create("hostile", MemfdFlags::CLOEXEC).unwrap();
     ftruncate(&file, 1 << 30).unwrap();
     let (files, mut space) =
@@ -43,20 +43,20 @@ fn truncate(server: SocketAddr, dice: &mut Dice<'_>) {
 }
 
 /// Returns the connections that stall, which stay open for as long as they are kept.
-fn attack(server: SocketAddr, dice: &mut Dice<'_>) -> (UnixStream, [Intruder; 2]) {
-    truncate(server, dice);
+fn attack(server: SocketAddr, choices: &mut Choices<'_>) -> (UnixStream, [Intruder; 2]) {
+    truncate(server, choices);
     let _ = knock(server).write_all(&[b'x'; 100_000]);
 
     let request = REQUEST.replace('\n', "") + "\n";
-    for len in [dice.below(request.len()), request.len()] {
+    for len in [choices.below(request.len()), request.len()] {
         let mut scribbler = Intruder::dial(server);
         scribbler.write(&request.as_bytes()[..len]);
-        (0..200).for_each(|_| scribbler.scribble(dice));
+        (0..200).for_each(|_| scribbler.scribble(choices));
     }
 
     let mut flooder = Intruder::dial(server);
     (0..20_000).for_each(|_| flooder.write(b"{"));
-    (0..3000).for_each(|_| flooder.ring());
+    (0..3000).for_each(|_| flooder.notify());
 
     let mut mumbler = Intruder::dial(server);
     mumbler.write(b"{\"version\"");
@@ -86,11 +86,11 @@ fn an_honest_client_is_served_throughout_and_nothing_piles_up() {
     };
 
     honest();
-    let (dice, idle_descriptors) = (&mut Dice::seeded(0, 0), descriptors());
+    let (choices, idle_descriptors) = (&mut Choices::seeded(0, 0), descriptors());
     let after_each_wave = [10, 10, 20].map(|attacks| {
         let stalled = thread::scope(|scope| {
             scope.spawn(honest);
-            (0..attacks).map(|_| attack(server, dice)).collect::<Vec<_>>()
+            (0..attacks).map(|_| attack(server, choices)).collect::<Vec<_>>()
         });
         honest();
         drop(stalled);

@@ -198,3 +198,11 @@ impl Waiter {
         self.peer_bytes_consumed()
     }
 }
+
+impl crate::verbs::CompletionGroup {
+    /// The old name of [`drain_fd`](Self::drain_fd).
+    #[deprecated = "use `drain_fd`"]
+    pub fn answer(&self) {
+        self.drain_fd();
+    }
+}

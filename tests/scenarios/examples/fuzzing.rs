@@ -7,7 +7,7 @@
 use std::path::Path;
 use std::{env, fs, io};
 
-use sdp_scenarios::{Dice, TARGETS, hostile};
+use sdp_scenarios::{Choices, TARGETS, hostile};
 
 fn main() -> io::Result<()> {
     match &env::args().skip(1).collect::<Vec<_>>()[..] {
@@ -28,7 +28,9 @@ fn main() -> io::Result<()> {
             }
         }
         [command, input] if command == "script" => {
-            hostile::play(&mut Dice::following(&fs::read(input)?), &mut |line| println!("{line}"));
+            hostile::play(&mut Choices::following(&fs::read(input)?), &mut |line| {
+                println!("{line}")
+            });
         }
         _ => {
             return Err(io::Error::other(

@@ -8,8 +8,8 @@ use sdp_fabric::{Kind, sim};
 use sdp_proto::Offer;
 use sdp_proto::wire::{Bsdh, Flags, Hello, MSeq, Mid};
 
-use crate::duet::setup;
-use crate::{Dice, Log, Rig, Tally, duet, hostile, readers, scribble, upgrade, wire};
+use crate::two_ends::setup;
+use crate::{Choices, Coverage, Log, Rig, hostile, readers, scribble, two_ends, upgrade, wire};
 
 /// One fuzz target.
 pub struct Target {
@@ -27,29 +27,29 @@ pub const TARGETS: [Target; 8] = [
     Target { name: "handshake", run: wire::handshake, inputs: greetings },
     Target {
         name: "hostile",
-        run: |input| hostile::play(&mut Dice::following(input), &mut |_| ()) > 0,
-        inputs: rolls,
+        run: |input| hostile::play(&mut Choices::following(input), &mut |_| ()) > 0,
+        inputs: draws,
     },
     Target {
-        name: "duet",
+        name: "two_ends",
         run: |input| {
-            let mut tally = Tally::default();
-            duet::on_either(&mut Dice::following(input), &mut tally);
-            tally.of("Data") > 0
+            let mut coverage = Coverage::default();
+            two_ends::on_either(&mut Choices::following(input), &mut coverage);
+            coverage.of("Data") > 0
         },
-        inputs: rolls,
+        inputs: draws,
     },
     Target {
         name: "scribble",
-        run: |input| scribble::play(&mut Dice::following(input)),
-        inputs: rolls,
+        run: |input| scribble::play(&mut Choices::following(input)),
+        inputs: draws,
     },
     Target { name: "capture", run: readers::capture, inputs: captures },
     Target { name: "script", run: readers::script, inputs: scripts },
     Target {
         name: "upgrade",
-        run: |input| upgrade::play(&mut Dice::following(input))[0] > 0,
-        inputs: rolls,
+        run: |input| upgrade::play(&mut Choices::following(input))[0] > 0,
+        inputs: draws,
     },
 ];
 
@@ -70,17 +70,17 @@ fn greetings() -> Vec<Vec<u8>> {
     vec![short, hello("[2001:db8::1]:7"), offer.hello_ack().to_bytes().to_vec()]
 }
 
-fn rolls() -> Vec<Vec<u8>> {
+fn draws() -> Vec<Vec<u8>> {
     let mut rng = fastrand::Rng::with_seed(0);
     (0..32).map(|_| std::iter::repeat_with(|| rng.u8(..)).take(600).collect()).collect()
 }
 
-/// Recordings of short duets.
+/// Recordings of short runs of two ends.
 fn captures() -> Vec<Vec<u8>> {
     const SCALE: usize = 100;
     let record = |seed| {
-        let dice = &mut Dice::seeded(seed, 150);
-        let tunings = [(); 2].map(|()| setup::builder(dice, SCALE).tuning(Kind::Sim).unwrap());
+        let choices = &mut Choices::seeded(seed, 150);
+        let tunings = [(); 2].map(|()| setup::builder(choices, SCALE).tuning(Kind::Sim).unwrap());
         let world = sim::World::new(seed, sim::Model::default());
         let (first, second) = world.pair(&tunings[0].queue_config(), &tunings[1].queue_config());
         let [connector, acceptor] =
@@ -95,7 +95,7 @@ fn captures() -> Vec<Vec<u8>> {
             Recorder::create(file.path(), Limits::default()).unwrap().record(first, &exchange);
         let log = Log::default();
         let rig = Rig::new(log.observe_both([first, second]), tunings, Some(world), log);
-        duet::play(rig, SCALE, dice, &mut Tally::default());
+        two_ends::play(rig, SCALE, choices, &mut Coverage::default());
         fs::read(file.path()).unwrap()
     };
     (0..12).map(record).collect()
@@ -109,6 +109,6 @@ fn scripts() -> Vec<Vec<u8>> {
     paths.sort();
     let shipped = paths.iter().filter(|path| path.is_file()).map(|path| fs::read(path).unwrap());
     let mut written = String::new();
-    hostile::play(&mut Dice::seeded(1, 600), &mut |line| written += &format!("{line}\n"));
+    hostile::play(&mut Choices::seeded(1, 600), &mut |line| written += &format!("{line}\n"));
     shipped.chain([written.into_bytes()]).collect()
 }

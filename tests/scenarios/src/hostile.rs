@@ -12,14 +12,14 @@ use sdp_proto::Role;
 use sdp_proto::wire::{Advert, Body, Flags, Header, MAX_HEADER_LEN, MSeq, Mid, Mode, ModeChange};
 use sockets_direct::engine::Engine;
 
-use crate::duet::party::{Habits, Party};
-use crate::duet::setup;
 use crate::rig::{Report, shm_pair};
-use crate::{Dice, Log};
+use crate::two_ends::party::{Habits, Party};
+use crate::two_ends::setup;
+use crate::{Choices, Log};
 
 const MEMORY_LEN: usize = 8192;
 
-/// Above what the receive buffers, the stash and the posted buffers hold together.
+/// Above what the receive buffers, the spill buffer and the posted buffers hold together.
 const MOST_UNREAD: usize = 8 << 20;
 
 /// Takes the lines of a script.
@@ -42,11 +42,11 @@ struct Peer<'a> {
 
 /// Plays one connection. `script` gets the peer's part, as lines for `sdp script`. Returns the
 /// messages that the victim accepted.
-pub fn play(dice: &mut Dice<'_>, script: Script<'_>) -> u64 {
-    let (scale, on_shm) = (dice.pick(&[200, 200, 1500]), dice.one_in(16));
+pub fn play(choices: &mut Choices<'_>, script: Script<'_>) -> u64 {
+    let (scale, on_shm) = (choices.pick(&[200, 200, 1500]), choices.one_in(16));
     let kind = if on_shm { Kind::Shm } else { Kind::Sim };
-    let tunings = [(); 2].map(|()| setup::builder(dice, scale).tuning(kind).unwrap());
-    let world = sim::World::new(0, setup::model(dice));
+    let tunings = [(); 2].map(|()| setup::builder(choices, scale).tuning(kind).unwrap());
+    let world = sim::World::new(0, setup::model(choices));
     let [theirs, ours] = if on_shm {
         shm_pair(&tunings)
     } else {
@@ -59,8 +59,8 @@ pub fn play(dice: &mut Dice<'_>, script: Script<'_>) -> u64 {
 
     let log = Log::default();
     let _report = Report(log.clone());
-    let mut victim = Party::new(1, log.clone(), Habits::roll(dice, scale));
-    let role = dice.pick(&[Role::Acceptor, Role::Connector]);
+    let mut victim = Party::new(1, log.clone(), Habits::draw(choices, scale));
+    let role = choices.pick(&[Role::Acceptor, Role::Connector]);
     let mut engine = Engine::new(log.observe(1, ours), role, offer, tuning);
     victim.prepare(&mut engine);
     let mut peer = Peer::new(theirs, script);
@@ -70,18 +70,18 @@ pub fn play(dice: &mut Dice<'_>, script: Script<'_>) -> u64 {
         engine.progress();
     };
     let mut now = Duration::ZERO;
-    while !dice.is_spent() {
-        match dice.below(32) {
-            0..10 => peer.send(&engine, dice, scale),
+    while !choices.is_spent() {
+        match choices.below(32) {
+            0..10 => peer.send(&engine, choices, scale),
             10..14 => peer.listen(),
-            14..24 => victim.act(&mut engine, dice),
+            14..24 => victim.act(&mut engine, choices),
             24..29 => settle(&mut engine),
-            29 => (0..dice.below(16)).for_each(|_| _ = world.step()),
+            29 => (0..choices.below(16)).for_each(|_| _ = world.step()),
             30 => {
-                now += Duration::from_millis(dice.pick(&[0, 60, 60, 1100]));
+                now += Duration::from_millis(choices.pick(&[0, 60, 60, 1100]));
                 engine.tick(now);
             }
-            _ if dice.one_in(4) => peer.reach_in(dice),
+            _ if choices.one_in(4) => peer.reach_in(choices),
             _ => engine.progress(),
         }
         assert!(engine.queues().0 <= MOST_UNREAD, "the peer made the engine hoard");
@@ -95,7 +95,7 @@ pub fn play(dice: &mut Dice<'_>, script: Script<'_>) -> u64 {
             engine.tick(now);
         }
     };
-    victim.interrupt_write(&mut engine, dice);
+    victim.interrupt_write(&mut engine, choices);
     wait(&mut engine, 3);
     victim.collect(&mut engine);
     assert!(!victim.is_in_call(), "a silent peer keeps lent memory");
@@ -147,76 +147,84 @@ impl<'a> Peer<'a> {
     }
 
     /// A count near one that means something.
-    fn count(&self, dice: &mut Dice<'_>, scale: usize) -> u32 {
+    fn count(&self, choices: &mut Choices<'_>, scale: usize) -> u32 {
         let latest = self.adverts.last().map_or(0, |advert| advert.len);
-        match dice.below(8) {
-            0..3 => dice.length(scale) as u32,
-            3..6 => latest.wrapping_sub(dice.below(2) as u32),
-            6 => dice.pick(&[0, 1, 4096, 1 << 31, u32::MAX]),
-            _ => dice.word(),
+        match choices.below(8) {
+            0..3 => choices.length(scale) as u32,
+            3..6 => latest.wrapping_sub(choices.below(2) as u32),
+            6 => choices.pick(&[0, 1, 4096, 1 << 31, u32::MAX]),
+            _ => choices.word(),
         }
     }
 
-    fn advert(&self, dice: &mut Dice<'_>, scale: usize, region: usize) -> Advert {
+    fn advert(&self, choices: &mut Choices<'_>, scale: usize, region: usize) -> Advert {
         let Remote { key, address } =
             self.regions.get(region).map(Region::remote).unwrap_or_default();
-        match dice.below(32) {
-            0..29 => Advert { len: dice.length(scale) as u32, key, address },
-            29 => Advert { len: self.count(dice, scale), key, address },
-            30 => Advert { len: 64, key: dice.word(), address },
-            _ => Advert { len: 64, key, address: u64::MAX - u64::from(dice.byte()) },
+        match choices.below(32) {
+            0..29 => Advert { len: choices.length(scale) as u32, key, address },
+            29 => Advert { len: self.count(choices, scale), key, address },
+            30 => Advert { len: 64, key: choices.word(), address },
+            _ => Advert { len: 64, key, address: u64::MAX - u64::from(choices.byte()) },
         }
     }
 
-    fn body(&self, dice: &mut Dice<'_>, scale: usize) -> Body {
-        match dice.below(24) {
+    fn body(&self, choices: &mut Choices<'_>, scale: usize) -> Body {
+        match choices.below(24) {
             0..5 => Body::Data,
-            5..8 => Body::SrcAvail(self.advert(dice, scale, 0)),
+            5..8 => Body::SrcAvail(self.advert(choices, scale, 0)),
             8..11 => {
-                let lag = dice.pick(&[0, 0, 0, 1, 2, 3, u32::MAX]);
-                Body::SinkAvail(self.advert(dice, scale, 1), self.payloads_taken.wrapping_sub(lag))
+                let lag = choices.pick(&[0, 0, 0, 1, 2, 3, u32::MAX]);
+                Body::SinkAvail(
+                    self.advert(choices, scale, 1),
+                    self.payloads_taken.wrapping_sub(lag),
+                )
             }
-            11 | 12 => Body::RdmaRdCompl(self.count(dice, scale)),
-            13 | 14 => Body::RdmaWrCompl(self.count(dice, scale)),
+            11 | 12 => Body::RdmaRdCompl(self.count(choices, scale)),
+            13 | 14 => Body::RdmaWrCompl(self.count(choices, scale)),
             15 | 16 => {
-                let mode = dice.pick(&[Mode::Pipelined, Mode::Combined, Mode::Buffered]);
-                Body::ModeChange(ModeChange { from_sink: dice.one_in(4), mode })
+                let mode = choices.pick(&[Mode::Pipelined, Mode::Combined, Mode::Buffered]);
+                Body::ModeChange(ModeChange { from_sink: choices.one_in(4), mode })
             }
             17 => Body::SendSm,
             18 => Body::SrcAvailCancel,
             19 => Body::SinkAvailCancel,
             20 => Body::SinkCancelAck,
-            21 => Body::ChRcvBuf(self.count(dice, scale)),
-            22 => Body::ChRcvBufAck(self.count(dice, scale)),
-            _ if dice.one_in(2) => Body::Experimental(Mid(0x40)),
-            _ => dice.pick(&[Body::DisConn, Body::AbortConn, Body::SuspComm(1), Body::SuspCommAck]),
+            21 => Body::ChRcvBuf(self.count(choices, scale)),
+            22 => Body::ChRcvBufAck(self.count(choices, scale)),
+            _ if choices.one_in(2) => Body::Experimental(Mid(0x40)),
+            _ => choices.pick(&[
+                Body::DisConn,
+                Body::AbortConn,
+                Body::SuspComm(1),
+                Body::SuspCommAck,
+            ]),
         }
     }
 
-    fn send(&mut self, victim: &Engine, dice: &mut Dice<'_>, scale: usize) {
-        let body = self.body(dice, scale);
-        let has_payload = body.mid().allows_payload() && dice.one_in(2);
+    fn send(&mut self, victim: &Engine, choices: &mut Choices<'_>, scale: usize) {
+        let body = self.body(choices, scale);
+        let has_payload = body.mid().allows_payload() && choices.one_in(2);
         let mut header = Header {
-            flags: Flags::from_bits_retain(dice.pick(&[0, 0, 0, 0, 0, 2, 3, 4])),
+            flags: Flags::from_bits_retain(choices.pick(&[0, 0, 0, 0, 0, 2, 3, 4])),
             bufs: self.link.posted() as u16,
             mseq: self.sent.next(),
             mseq_ack: self.received,
             body,
-            payload_len: if has_payload { 1 + dice.below(28) as u32 } else { 0 },
+            payload_len: if has_payload { 1 + choices.below(28) as u32 } else { 0 },
         };
-        match dice.below(32) {
-            29 => header.bufs = dice.pick(&[0, 1, 2, 3, u16::MAX]),
-            30 => header.mseq_ack.0 = header.mseq_ack.0.wrapping_sub(dice.below(4) as u32),
-            31 if has_payload => header.payload_len = dice.length(scale) as u32,
+        match choices.below(32) {
+            29 => header.bufs = choices.pick(&[0, 1, 2, 3, u16::MAX]),
+            30 => header.mseq_ack.0 = header.mseq_ack.0.wrapping_sub(choices.below(4) as u32),
+            31 if has_payload => header.payload_len = choices.length(scale) as u32,
             _ => {}
         }
         let mut message = header.emit(&mut [0; MAX_HEADER_LEN]).to_vec();
         message.resize(message.len() + header.payload_len as usize, b'x');
-        let is_reckless = dice.one_in(128);
-        if is_reckless && dice.one_in(2) {
-            let at = dice.below(message.len().min(MAX_HEADER_LEN));
-            message[at] = dice.byte();
-            message.truncate(message.len() - dice.pick(&[0, 0, 1, 4]));
+        let is_reckless = choices.one_in(128);
+        if is_reckless && choices.one_in(2) {
+            let at = choices.below(message.len().min(MAX_HEADER_LEN));
+            message[at] = choices.byte();
+            message.truncate(message.len() - choices.pick(&[0, 0, 1, 4]));
         }
         if (is_reckless || self.would_pass(victim, &message)) && self.post(&message) {
             self.sent = header.mseq;
@@ -247,12 +255,12 @@ impl<'a> Peer<'a> {
     }
 
     /// Reads or writes a buffer that was advertised, perhaps long ago.
-    fn reach_in(&mut self, dice: &mut Dice<'_>) {
-        let advert = self.adverts.iter().rev().nth(dice.pick(&[0, 0, 0, 1, 2]));
+    fn reach_in(&mut self, choices: &mut Choices<'_>) {
+        let advert = self.adverts.iter().rev().nth(choices.pick(&[0, 0, 0, 1, 2]));
         let (Some(advert), [_, _, source, sink]) = (advert, &self.regions[..]) else { return };
         let remote = Remote { key: advert.key, address: advert.address };
-        let range = 0..MEMORY_LEN.min(advert.len as usize + usize::from(dice.one_in(8)));
-        let work = match dice.below(2) {
+        let range = 0..MEMORY_LEN.min(advert.len as usize + usize::from(choices.one_in(8)));
+        let work = match choices.below(2) {
             0 => Work::Read(sink, range, remote),
             _ => Work::Write(source, range, remote),
         };

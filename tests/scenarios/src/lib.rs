@@ -1,23 +1,23 @@
 //! Harnesses that the seeded tests and the fuzz targets share. Each one takes its choices from
-//! [`Dice`], and panics when the stack breaks a promise.
+//! [`Choices`], and panics when the stack breaks a promise.
 
+mod choices;
 #[cfg(feature = "lab")]
 mod corpus;
-mod dice;
-pub mod duet;
+mod coverage;
 pub mod hostile;
 mod observer;
 #[cfg(feature = "lab")]
 pub mod readers;
 mod rig;
 pub mod scribble;
-mod tally;
+pub mod two_ends;
 pub mod upgrade;
 pub mod wire;
 
+pub use choices::Choices;
 #[cfg(feature = "lab")]
 pub use corpus::{TARGETS, Target};
-pub use dice::Dice;
+pub use coverage::Coverage;
 pub use observer::{Entry, Log};
 pub use rig::Rig;
-pub use tally::Tally;

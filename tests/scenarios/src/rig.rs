@@ -20,7 +20,7 @@ pub struct Rig {
     pub log: Log,
     /// The simulator, unless they are on shared memory.
     pub world: Option<sim::World>,
-    /// Whether the fabric may have news that an end has not looked at.
+    /// Whether the fabric may have events that an end has not looked at.
     unseen: [bool; 2],
     _report: Report,
 }
@@ -87,7 +87,7 @@ impl Rig {
     }
 
     /// Lets both ends answer the fabric, with no call from an application, until nothing is under
-    /// way. An end is not driven unless there may be news for it. True if anything happened.
+    /// way. An end is not driven unless there may be events for it. True if anything happened.
     pub fn settle(&mut self) -> bool {
         let start = self.activity();
         for round in 0..MOST_EVENTS {

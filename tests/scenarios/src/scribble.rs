@@ -10,12 +10,12 @@ use sdp_fabric::{Kind, QueuePair, Step};
 use sdp_proto::wire::{BSDH_LEN, Bsdh, Flags, Hello, MSeq, Mid};
 use sockets_direct::Builder;
 
-use crate::duet::party::{Habits, Party};
-use crate::duet::setup;
 use crate::rig::shm_pair;
-use crate::{Dice, Log, Rig};
+use crate::two_ends::party::{Habits, Party};
+use crate::two_ends::setup;
+use crate::{Choices, Log, Rig};
 
-/// Where positions, keys, lanes and the first records of each ring are, and for how many lines.
+/// Where positions, keys, control rings and the first records of each ring are, and for how many lines.
 const SOFT_SPOTS: [(usize, usize); 8] = [
     (0, 32),
     (2048, 32),
@@ -35,9 +35,9 @@ fn mapping_of(link: &dyn QueuePair) -> NonNull<[u8]> {
 ///
 /// # Safety
 /// `mapping` is the `raw_mapping` of a queue pair that is alive.
-unsafe fn deface(mapping: NonNull<[u8]>, dice: &mut Dice<'_>) {
+unsafe fn deface(mapping: NonNull<[u8]>, choices: &mut Choices<'_>) {
     let (start, lines) =
-        if dice.one_in(16) { (0, mapping.len() / 64) } else { dice.pick(&SOFT_SPOTS) };
+        if choices.one_in(16) { (0, mapping.len() / 64) } else { choices.pick(&SOFT_SPOTS) };
     assert!(start + 64 * lines <= mapping.len());
     // SAFETY: every word is inside the mapping, whose users expect it to change under them.
     unsafe {
@@ -45,43 +45,45 @@ unsafe fn deface(mapping: NonNull<[u8]>, dice: &mut Dice<'_>) {
         // The newest record is the one that has not been looked at.
         let newest = (0..lines.min(64)).rev().find(|&index| line(index).read_volatile() != 0);
         let [target, other] = [(); 2].map(|()| {
-            let index = newest.filter(|_| dice.one_in(2)).unwrap_or_else(|| dice.below(lines));
-            line(index).add(dice.pick(&[0, 0, 0, 0, 1, 2, 3, 4]))
+            let index =
+                newest.filter(|_| choices.one_in(2)).unwrap_or_else(|| choices.below(lines));
+            line(index).add(choices.pick(&[0, 0, 0, 0, 1, 2, 3, 4]))
         });
         let old = target.read_volatile();
-        target.write_volatile(match dice.below(6) {
-            0 | 1 => old ^ 1 << dice.below(64),
-            2 => old ^ u64::from(dice.byte()) << (8 * dice.below(8)),
-            3 => old.wrapping_add(64 * u64::from(dice.byte())),
+        target.write_volatile(match choices.below(6) {
+            0 | 1 => old ^ 1 << choices.below(64),
+            2 => old ^ u64::from(choices.byte()) << (8 * choices.below(8)),
+            3 => old.wrapping_add(64 * u64::from(choices.byte())),
             4 => other.read_volatile(),
-            _ => dice.pick(&[0, u64::MAX, 1 << 63, 1 << 31]),
+            _ => choices.pick(&[0, u64::MAX, 1 << 63, 1 << 31]),
         });
     }
 }
 
 /// Plays one connection. Bytes may be wrong, but every call returns, and no memory is held on to.
 /// True if an end noticed.
-pub fn play(dice: &mut Dice<'_>) -> bool {
-    let (scale, log) = (setup::scale(dice), Log::default());
-    let mut parties = [0, 1].map(|side| Party::new(side, log.clone(), Habits::roll(dice, scale)));
-    let tunings = [(); 2].map(|()| setup::builder(dice, scale).tuning(Kind::Shm).unwrap());
+pub fn play(choices: &mut Choices<'_>) -> bool {
+    let (scale, log) = (setup::scale(choices), Log::default());
+    let mut parties =
+        [0, 1].map(|side| Party::new(side, log.clone(), Habits::draw(choices, scale)));
+    let tunings = [(); 2].map(|()| setup::builder(choices, scale).tuning(Kind::Shm).unwrap());
     let links = shm_pair(&tunings);
     let mapping = mapping_of(&*links[0]);
     let mut rig = Rig::new(links, tunings, None, log);
     parties.iter().zip(&mut rig.engines).for_each(|(party, engine)| party.prepare(engine));
     let mut now = Duration::ZERO;
-    while !dice.is_spent() {
-        let side = dice.below(2);
+    while !choices.is_spent() {
+        let side = choices.below(2);
         let engine = &mut rig.engines[side];
-        match dice.below(16) {
-            0..12 => parties[side].act(engine, dice),
+        match choices.below(16) {
+            0..12 => parties[side].act(engine, choices),
             12 | 13 => engine.progress(),
             14 => {
-                now += Duration::from_millis(dice.pick(&[5, 600]));
+                now += Duration::from_millis(choices.pick(&[5, 600]));
                 engine.tick(now);
             }
             // SAFETY: the rig keeps the queue pair.
-            _ => (0..=dice.below(6)).for_each(|_| unsafe { deface(mapping, dice) }),
+            _ => (0..=choices.below(6)).for_each(|_| unsafe { deface(mapping, choices) }),
         }
     }
     let mut noticed = false;
@@ -129,18 +131,18 @@ impl Intruder {
         }
     }
 
-    /// Rings the peer's doorbell.
-    pub fn ring(&mut self) {
+    /// Notifies the peer.
+    pub fn notify(&mut self) {
         self.link.notify_peer();
     }
 
     /// Changes a word of the mapping, and now and then makes the peer look.
-    pub fn scribble(&mut self, dice: &mut Dice<'_>) {
+    pub fn scribble(&mut self, choices: &mut Choices<'_>) {
         // SAFETY: the queue pair is alive.
-        unsafe { deface(mapping_of(&*self.link), dice) };
-        if dice.one_in(8) {
+        unsafe { deface(mapping_of(&*self.link), choices) };
+        if choices.one_in(8) {
             self.write(b" ");
-            self.ring();
+            self.notify();
         }
     }
 }

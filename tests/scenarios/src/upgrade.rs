@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use sdp_proto::upgrade::{Duty, MAX_RETURNED, Move, Reading, Rescue, Signal, Writing};
 
-use crate::Dice;
+use crate::Choices;
 
 const TCP_BUFFER: usize = 24;
 const MOST_STEPS: usize = 2000;
@@ -230,18 +230,18 @@ impl World {
 
 /// Plays one connection. Every byte must arrive in order, or the reader must see a reset. Returns
 /// how often a direction switched, bytes were sent again, and bytes were rescued.
-pub fn play(dice: &mut Dice<'_>) -> [u32; 3] {
-    let (mut world, may_vanish) = (World::default(), dice.one_in(2));
+pub fn play(choices: &mut Choices<'_>) -> [u32; 3] {
+    let (mut world, may_vanish) = (World::default(), choices.one_in(2));
     for _ in 0..MOST_STEPS {
-        let me = dice.below(2);
+        let me = choices.below(2);
         let position = world.ends[me].read as u64;
-        match dice.byte() {
-            _ if dice.is_spent() => break,
+        match choices.byte() {
+            _ if choices.is_spent() => break,
             _ if world.ends[me].is_gone => {}
-            255 if may_vanish => world.vanish(me, dice.one_in(2)),
+            255 if may_vanish => world.vanish(me, choices.one_in(2)),
             254 => world.shut_down(me),
             252 | 253 => world.ends[me].state.go_back(),
-            251 => lie_to(world.ends[me].state, dice),
+            251 => lie_to(world.ends[me].state, choices),
             229..251 => world.ends[me].state.invite(position),
             choice @ 152..229 => world.write(me, choice % 2 == 0),
             choice => world.routine_step(me, choice % 5),
@@ -275,15 +275,15 @@ impl World {
 }
 
 /// Whatever a peer says to this copy of an end, its duties come to an end, and a breach ends the move.
-fn lie_to(mut state: Move, dice: &mut Dice<'_>) {
+fn lie_to(mut state: Move, choices: &mut Choices<'_>) {
     let duties = |state: &mut Move| {
         let duties: Vec<_> = std::iter::from_fn(|| state.next_duty()).take(20).collect();
         assert!(duties.len() < 20, "the duties never end: {duties:?}");
     };
-    for _ in 0..dice.below(8) {
-        let count = dice.pick(&[0, 1, 7, MAX_RETURNED, u32::MAX]);
+    for _ in 0..choices.below(8) {
+        let count = choices.pick(&[0, 1, 7, MAX_RETURNED, u32::MAX]);
         let [a, b, c, d] = count.to_le_bytes();
-        let outcome = match dice.below(10) as u8 {
+        let outcome = match choices.below(10) as u8 {
             8 => state.handle_offset(count.into()),
             9 => state.drained(count as usize),
             tag => Signal::parse([tag, a, b, c, d]).and_then(|signal| state.handle(signal)),

@@ -319,8 +319,8 @@ impl QueuePair for Tap {
         if self.copied.is_empty() {
             self.copied.extend_from_slice(head);
         }
-        let news = self.copied.len().checked_sub(offset).and_then(|known| into.get(known..));
-        self.copied.extend_from_slice(news.unwrap_or_default());
+        let fresh = self.copied.len().checked_sub(offset).and_then(|known| into.get(known..));
+        self.copied.extend_from_slice(fresh.unwrap_or_default());
         if self.copied.len() >= *len {
             self.rewrite_oldest();
         }

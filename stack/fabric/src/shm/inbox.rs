@@ -1,4 +1,4 @@
-//! The receiving end of a ring and its lane. Nothing that it reads is trusted.
+//! The receiving end of a data ring and a control ring. Nothing that it reads is trusted.
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -49,8 +49,8 @@ pub struct Inbox {
     peer: Side,
     next: Cursor,
     number: u32,
-    lane_taken: u32,
-    /// Where the newest message's mark is, unless it came by the lane.
+    control_taken: u32,
+    /// Where the newest message's mark is, unless it came by the control ring.
     newest: Option<usize>,
     kept: u32,
     oldest: Cursor,
@@ -71,7 +71,7 @@ impl Inbox {
             peer,
             next: Cursor::start(peer),
             number: 0,
-            lane_taken: 0,
+            control_taken: 0,
             newest: None,
             kept: 0,
             oldest: Cursor::start(peer),
@@ -93,21 +93,21 @@ impl Inbox {
     pub fn is_behind(&self, mapping: &Mapping) -> bool {
         let taken = &mapping.control(self.peer.other()).taken.0;
         taken.ring.load(Relaxed) != self.published
-            || taken.lane.load(Relaxed).wrapping_sub(self.lane_taken).cast_signed() > 0
+            || taken.control.load(Relaxed).wrapping_sub(self.control_taken).cast_signed() > 0
     }
 
-    /// The place and number of the next ring record, and those of the next lane slot.
+    /// The place and number of the next ring record, and those of the next control slot.
     #[inline(always)]
     pub fn awaited(&self) -> ((usize, u32), (usize, u32)) {
-        let slot = self.lane_taken as usize % LANE_SLOTS;
-        ((self.next.offset(0), self.number), (slot, self.lane_taken))
+        let slot = self.control_taken as usize % CONTROL_SLOTS;
+        ((self.next.offset(0), self.number), (slot, self.control_taken))
     }
 
     #[inline(always)]
-    fn lane_slot<'a>(&self, mapping: &'a Mapping) -> Option<(&'a LaneSlot, Mark)> {
-        let slot = &mapping.control(self.peer).lane[self.lane_taken as usize % LANE_SLOTS];
+    fn control_slot<'a>(&self, mapping: &'a Mapping) -> Option<(&'a ControlSlot, Mark)> {
+        let slot = &mapping.control(self.peer).slots[self.control_taken as usize % CONTROL_SLOTS];
         let mark = Mark(slot.mark.load(Acquire));
-        mark.is_ready_as(self.lane_taken).then_some((slot, mark))
+        mark.is_ready_as(self.control_taken).then_some((slot, mark))
     }
 
     #[inline(always)]
@@ -118,11 +118,11 @@ impl Inbox {
 
     #[inline(always)]
     pub fn poll(&mut self, mapping: &Mapping, head: &mut Head) -> Result<Option<Arrival>, Fault> {
-        // The lane is tested before the ring so as not to touch a page that the sender has freed,
-        // and after it because a record must not overtake a brief message.
-        if self.lane_slot(mapping).is_none() {
+        // The control ring is tested before the data ring so as not to touch a page that the sender
+        // has freed, and after it because a record must not overtake a control message.
+        if self.control_slot(mapping).is_none() {
             let Some(mark) = self.ring_mark(mapping) else { return Ok(None) };
-            if !mark.is_jump() && self.lane_slot(mapping).is_none() {
+            if !mark.is_jump() && self.control_slot(mapping).is_none() {
                 return self.take_record(mapping, mark, head).map(Some);
             }
         }
@@ -132,14 +132,14 @@ impl Inbox {
     /// The next record, while none is kept. Otherwise, whether nothing at all has arrived.
     #[inline(always)]
     pub fn peek(&mut self, mapping: &Mapping) -> Result<Peeked, bool> {
-        if self.lane_slot(mapping).is_some() {
+        if self.control_slot(mapping).is_some() {
             return Err(false);
         }
         let Some(mut mark) = self.ring_mark(mapping) else {
             self.caught_up = self.next.position;
             return Err(true);
         };
-        if self.lane_slot(mapping).is_some() {
+        if self.control_slot(mapping).is_some() {
             return Err(false);
         }
         if mark.is_jump() {
@@ -155,7 +155,7 @@ impl Inbox {
     fn peek_past_jump(&mut self, mapping: &Mapping, jump: Mark) -> Result<Mark, bool> {
         self.follow(jump).map_err(|_| false)?;
         let mark = self.ring_mark(mapping);
-        if self.lane_slot(mapping).is_some() || mark.is_some_and(Mark::is_jump) {
+        if self.control_slot(mapping).is_some() || mark.is_some_and(Mark::is_jump) {
             Err(false)
         } else {
             mark.ok_or(true)
@@ -202,7 +202,7 @@ impl Inbox {
 
     /// The mark of a waiting record. Close behind the sender there is no look, which would cost both.
     #[inline(always)]
-    pub fn backlog(&self, mapping: &Mapping) -> Option<Mark> {
+    pub fn waiting_mark(&self, mapping: &Mapping) -> Option<Mark> {
         if self.is_the_slower_end() { self.ring_mark(mapping) } else { None }
     }
 
@@ -246,20 +246,20 @@ impl Inbox {
     ) -> Result<Option<Arrival>, Fault> {
         for _ in 0..=MAX_JUMPS {
             let number = self.number;
-            let is_next = |(slot, _): &(&LaneSlot, Mark)| slot.before.load(Relaxed) == number;
-            let early = self.lane_slot(mapping);
+            let is_next = |(slot, _): &(&ControlSlot, Mark)| slot.before.load(Relaxed) == number;
+            let early = self.control_slot(mapping);
             let record =
                 if early.as_ref().is_some_and(is_next) { None } else { self.ring_mark(mapping) };
-            match (self.lane_slot(mapping).filter(is_next), record) {
+            match (self.control_slot(mapping).filter(is_next), record) {
                 (Some((slot, mark)), _) => {
-                    if let Some(arrival) = self.take_brief(mapping, slot, mark, head)? {
+                    if let Some(arrival) = self.take_control(mapping, slot, mark, head)? {
                         return Ok(Some(arrival));
                     }
                 }
                 (None, Some(mark)) if mark.is_jump() => self.follow(mark)?,
                 (None, Some(mark)) => return self.take_record(mapping, mark, head).map(Some),
                 (None, None) if early.is_none() => return Ok(None),
-                (None, None) => return Err(Fault::Corrupt("a brief message follows no record")),
+                (None, None) => return Err(Fault::Corrupt("a control message follows no record")),
             }
         }
         Err(Fault::Corrupt("the ring has jumps and no records"))
@@ -294,23 +294,23 @@ impl Inbox {
     }
 
     /// `None` if the slot held a restart instead of a message.
-    fn take_brief(
+    fn take_control(
         &mut self,
         mapping: &Mapping,
-        slot: &LaneSlot,
+        slot: &ControlSlot,
         mark: Mark,
         head: &mut Head,
     ) -> Result<Option<Arrival>, Fault> {
         if mark.len() > HEAD_LEN || (mark.is_jump() && (self.kept > 0 || self.next.level == 0)) {
-            return Err(Fault::Corrupt("a lane slot makes no sense"));
+            return Err(Fault::Corrupt("a control slot makes no sense"));
         }
         for (bytes, word) in head.as_chunks_mut().0.iter_mut().zip(&slot.message) {
             *bytes = word.load(Relaxed).to_ne_bytes();
         }
-        self.lane_taken = self.lane_taken.wrapping_add(1);
-        // A full lane holds several reports' worth, so its sender always gets one.
-        if self.lane_taken.is_multiple_of(LANE_SLOTS as u32 / 4) {
-            mapping.control(self.peer.other()).taken.0.lane.store(self.lane_taken, Release);
+        self.control_taken = self.control_taken.wrapping_add(1);
+        // A full control ring holds several reports' worth, so its sender always gets one.
+        if self.control_taken.is_multiple_of(CONTROL_SLOTS as u32 / 4) {
+            mapping.control(self.peer.other()).taken.0.control.store(self.control_taken, Release);
             self.made_room = true;
         }
         self.newest = None;
@@ -394,7 +394,7 @@ impl Inbox {
             && self.oldest.level > 0
             && self.published != self.oldest.position
             // A sender that waits for room is reading that line, so each store would be a miss.
-            && self.backlog(mapping).is_none()
+            && self.waiting_mark(mapping).is_none()
         {
             self.publish(mapping);
         }

@@ -1,7 +1,7 @@
 //! Where things are in the shared mapping. Any change here needs a new greeting version.
 //!
 //! ```text
-//! page 0      for each side: wake word, progress as a receiver, keys, lane
+//! page 0      for each side: wake word, progress as a receiver, keys, control ring
 //! then        for each level, for each side: a ring
 //! then        for each side: an arena for allocated blocks, mapped only when needed
 //! ```
@@ -24,7 +24,7 @@ pub const TOP_LEVEL: usize = RING_SIZES.len() - 1;
 /// The bytes of a ring that one record may take.
 pub const MAX_RECORD: usize = 256 << 10;
 
-pub const LANE_SLOTS: usize = 16;
+pub const CONTROL_SLOTS: usize = 16;
 pub const KEY_SLOTS: usize = 16;
 
 /// The larger rings start here, so that they can be given back with pages of up to 64 KiB.
@@ -75,7 +75,7 @@ pub struct Control {
     pub wake: Apart<WakeWord>,
     pub taken: Apart<Taken>,
     pub keys: [KeySlot; KEY_SLOTS],
-    pub lane: [LaneSlot; LANE_SLOTS],
+    pub slots: [ControlSlot; CONTROL_SLOTS],
     pub notes: Apart<Notes>,
 }
 
@@ -84,7 +84,7 @@ pub struct Control {
 pub struct Notes {
     /// Zero for none, and otherwise one more than its value.
     pub close_record: AtomicU64,
-    pub tally: AtomicU64,
+    pub bytes_consumed: AtomicU64,
 }
 
 const _: () = assert!(2 * size_of::<Control>() == PAGE);
@@ -93,7 +93,7 @@ const _: () = assert!(2 * size_of::<Control>() == PAGE);
 #[repr(C)]
 pub struct Taken {
     pub ring: AtomicU64,
-    pub lane: AtomicU32,
+    pub control: AtomicU32,
 }
 
 #[repr(C)]
@@ -106,24 +106,24 @@ pub struct KeySlot {
     pub pid: AtomicU32,
 }
 
-/// A brief message. It has its own lane because the ring may be full of unread data.
+/// A control message. These have their own ring, because the data ring may be full of unread data.
 #[repr(C, align(64))]
-pub struct LaneSlot {
+pub struct ControlSlot {
     pub mark: AtomicU64,
     /// The number of the ring record that it comes before.
     pub before: AtomicU32,
     pub message: [AtomicU64; HEAD_LEN / 8],
 }
 
-/// The first word of a record or lane slot. It is written last, and shares a cache line with the
-/// start of the message.
+/// The first word of a record or control slot. It is written last, and shares a cache line with
+/// the start of the message.
 ///
 /// ```text
 /// bits 63-32 number, 31 ready, 30 discarded, 29 jump, 27-24 start / 8, 23-0 length
 /// ```
 ///
-/// A jump in the ring continues at the start of the level that its length names. A jump in the lane
-/// restarts the ring at level 0.
+/// A jump in the data ring continues at the start of the level that its length names. A jump in the
+/// control ring restarts the data ring at level 0.
 #[derive(Clone, Copy)]
 pub struct Mark(pub u64);
 

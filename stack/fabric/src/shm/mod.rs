@@ -1,7 +1,7 @@
 //! A queue pair between two processes on one host, with no system call while both are busy.
 //!
 //! An abstract Unix socket named after the port carries the handshake and a sealed memfd. It then
-//! serves as doorbell, and as notice of the peer's death. A Send is copied into a ring in the
+//! carries notifications, and tells of the peer's death. A Send is copied into a ring in the
 //! mapping, which is the peer's receive memory, so it outlives the process that sent it.
 //!
 //! The peer can write any byte of the mapping at any time. So each end keeps its own positions in

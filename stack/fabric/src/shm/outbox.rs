@@ -1,4 +1,4 @@
-//! The sending end of a ring and its lane.
+//! The sending end of a data ring and a control ring.
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -31,7 +31,7 @@ pub struct Outbox {
     entered: u64,
     /// The most of a ring that may be unread.
     window: usize,
-    lane_sent: u32,
+    control_sent: u32,
     /// The peer's progress, when last read.
     taken: (u64, u32),
     position_at_last_trim: u64,
@@ -53,7 +53,7 @@ impl Outbox {
             limit: RING_SIZES[0] as u64,
             entered: 0,
             window: TOP_RING,
-            lane_sent: 0,
+            control_sent: 0,
             taken: (0, 0),
             position_at_last_trim: 0,
             latest_size: 0,
@@ -75,9 +75,9 @@ impl Outbox {
 
     /// Whether the mapping holds a message that this does not know of.
     pub fn is_behind(&self, mapping: &Mapping) -> bool {
-        let slot = &mapping.control(self.side).lane[self.lane_sent as usize % LANE_SLOTS];
+        let slot = &mapping.control(self.side).slots[self.control_sent as usize % CONTROL_SLOTS];
         Mark(mapping.word(self.next.offset(0)).load(Relaxed)).is_ready_as(self.number)
-            || Mark(slot.mark.load(Relaxed)).is_ready_as(self.lane_sent)
+            || Mark(slot.mark.load(Relaxed)).is_ready_as(self.control_sent)
     }
 
     /// The peer reports room in steps, and a window must hold one and the longest records.
@@ -98,7 +98,7 @@ impl Outbox {
 
     fn refresh(&mut self, mapping: &Mapping) {
         let taken = &mapping.control(self.side.other()).taken.0;
-        self.taken = (taken.ring.load(Acquire), taken.lane.load(Acquire));
+        self.taken = (taken.ring.load(Acquire), taken.control.load(Acquire));
     }
 
     fn free_end(&self) -> u64 {
@@ -199,30 +199,30 @@ impl Outbox {
         }
     }
 
-    fn lane_slot<'a>(&mut self, mapping: &'a Mapping) -> Option<&'a LaneSlot> {
+    fn control_slot<'a>(&mut self, mapping: &'a Mapping) -> Option<&'a ControlSlot> {
         let is_full =
-            |this: &Self| this.lane_sent.wrapping_sub(this.taken.1) as usize >= LANE_SLOTS;
+            |this: &Self| this.control_sent.wrapping_sub(this.taken.1) as usize >= CONTROL_SLOTS;
         if is_full(self) {
             self.refresh(mapping);
         }
-        let slot = &mapping.control(self.side).lane[self.lane_sent as usize % LANE_SLOTS];
+        let slot = &mapping.control(self.side).slots[self.control_sent as usize % CONTROL_SLOTS];
         (!is_full(self)).then_some(slot)
     }
 
-    fn publish_in_lane(&mut self, slot: &LaneSlot, mark: Mark) {
+    fn publish_control(&mut self, slot: &ControlSlot, mark: Mark) {
         slot.before.store(self.number, Relaxed);
         slot.mark.store(mark.0, Release);
-        self.lane_sent = self.lane_sent.wrapping_add(1);
+        self.control_sent = self.control_sent.wrapping_add(1);
     }
 
     pub fn send_control(&mut self, mapping: &Mapping, message: &[u8]) -> bool {
-        let Some(slot) = self.lane_slot(mapping) else { return false };
+        let Some(slot) = self.control_slot(mapping) else { return false };
         let mut padded = [0; HEAD_LEN];
         padded[..message.len()].copy_from_slice(message);
         for (word, bytes) in slot.message.iter().zip(padded.as_chunks().0) {
             word.store(u64::from_ne_bytes(*bytes), Relaxed);
         }
-        self.publish_in_lane(slot, Mark::message(self.lane_sent, 0, message.len()));
+        self.publish_control(slot, Mark::message(self.control_sent, 0, message.len()));
         true
     }
 
@@ -234,12 +234,12 @@ impl Outbox {
         if !self.is_grown() || idle_since != self.next.position || self.taken.0 != idle_since {
             return;
         }
-        let Some(slot) = self.lane_slot(mapping) else { return };
+        let Some(slot) = self.control_slot(mapping) else { return };
         self.next = self.next.jumped(self.side, 0);
         self.entered = self.next.position;
         self.forget_room();
         self.unmark_next(mapping);
-        self.publish_in_lane(slot, Mark::jump(self.lane_sent, 0));
+        self.publish_control(slot, Mark::jump(self.control_sent, 0));
         // If this fails, the pages merely stay.
         let _ = mapping.discard(self.side.large_rings());
     }

@@ -1,4 +1,4 @@
-//! The rings, the keys and the doorbell, joined into a queue pair.
+//! The rings, the keys and the event socket, joined into a queue pair.
 
 mod sharing;
 
@@ -20,11 +20,11 @@ use super::layout::{LINE, Side};
 use super::mapping::Mapping;
 use super::outbox::Outbox;
 use super::waiter::{Awaited, Waiter, wake_all};
-use super::wake::{Duties, News};
+use super::wake::{Change, Duties};
 use crate::*;
 
 /// A socket holds a few hundred single bytes, so an honest peer never leaves this many.
-const DOORBELL_FLOOD: usize = 2048;
+const NOTIFICATION_FLOOD: usize = 2048;
 
 /// One end of a shared-memory connection.
 ///
@@ -81,8 +81,8 @@ impl ShmQueuePair {
     /// What to watch after a poll has found nothing; with `room`, also after a Send was refused.
     #[inline(always)]
     pub fn awaited(&self, room: bool) -> Awaited {
-        let (record, lane) = self.inbox.awaited();
-        Awaited { record, lane, room: room.then(|| self.outbox.peer_progress_seen()) }
+        let (record, control) = self.inbox.awaited();
+        Awaited { record, control, room: room.then(|| self.outbox.peer_progress_seen()) }
     }
 
     /// For [`Waiter::prefetch`]: where the next record will be, if it is as long as `len`.
@@ -116,8 +116,8 @@ impl ShmQueuePair {
     }
 
     #[inline(always)]
-    fn announce(&mut self, news: News) {
-        if let Some(duties) = self.mapping.control(self.side.other()).wake.0.announce(news) {
+    fn announce(&mut self, change: Change) {
+        if let Some(duties) = self.mapping.control(self.side.other()).wake.0.announce(change) {
             self.perform(duties);
         }
     }
@@ -131,7 +131,7 @@ impl ShmQueuePair {
             self.costs.doorbells += 1;
             wake_all(&self.mapping.control(self.side.other()).wake.0);
         }
-        if duties.ring {
+        if duties.notify {
             self.notify_peer();
         }
     }
@@ -172,10 +172,10 @@ impl ShmQueuePair {
 
     /// True if there may be more to drain.
     fn drain_socket(&mut self) -> bool {
-        match net::recv(&self.socket, &mut [0; DOORBELL_FLOOD], RecvFlags::DONTWAIT) {
-            Ok((1..DOORBELL_FLOOD, _)) => return true,
-            Ok((DOORBELL_FLOOD.., _)) => {
-                self.reject(Fault::Corrupt("the doorbell was flooded"));
+        match net::recv(&self.socket, &mut [0; NOTIFICATION_FLOOD], RecvFlags::DONTWAIT) {
+            Ok((1..NOTIFICATION_FLOOD, _)) => return true,
+            Ok((NOTIFICATION_FLOOD.., _)) => {
+                self.reject(Fault::Corrupt("the event socket was flooded"));
             }
             Err(Errno::AGAIN) => {}
             Ok(_) | Err(_) => self.stop(Fault::Disconnected),
@@ -243,7 +243,7 @@ impl QueuePair for ShmQueuePair {
         // SAFETY: the caller's promise is the same.
         unsafe { self.outbox.send(&self.mapping, head, body) };
         self.inbox.end_run();
-        self.announce(News::MESSAGE);
+        self.announce(Change::MESSAGE);
     }
 
     fn send_control(&mut self, message: &[u8]) -> bool {
@@ -252,7 +252,7 @@ impl QueuePair for ShmQueuePair {
         }
         let sent = self.outbox.send_control(&self.mapping, message);
         if sent {
-            self.announce(News::MESSAGE);
+            self.announce(Change::MESSAGE);
         }
         sent
     }
@@ -292,7 +292,7 @@ impl QueuePair for ShmQueuePair {
         self.inbox.publish_if_empty(&self.mapping);
         if self.inbox.made_room {
             self.inbox.made_room = false;
-            self.announce(News::ROOM);
+            self.announce(Change::ROOM);
         }
     }
 
@@ -371,15 +371,15 @@ impl QueuePair for ShmQueuePair {
             self.keys.revoke_all(&self.mapping);
         }
         self.stop(Fault::Disconnected);
-        self.announce(News::ANY);
+        self.announce(Change::ANY);
     }
 
     fn arm(&mut self, room: bool) {
-        self.mapping.control(self.side).wake.0.arm_doorbell(room);
+        self.mapping.control(self.side).wake.0.arm_event_fd(room);
     }
 
     fn is_still_armed(&self) -> bool {
-        self.mapping.control(self.side).wake.0.is_doorbell_armed()
+        self.mapping.control(self.side).wake.0.is_event_fd_armed()
     }
 
     fn event_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -401,7 +401,7 @@ impl QueuePair for ShmQueuePair {
 
     fn notify_peer(&mut self) {
         self.costs.doorbells += 1;
-        // A full socket has rung already, and a closed one is noticed by reading it.
+        // A full socket is readable already, and a closed one is noticed by reading it.
         let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 
@@ -464,7 +464,7 @@ impl QueuePair for ShmQueuePair {
     /// It looks only if this end is well behind its peer.
     #[inline(always)]
     fn next_message_hint(&self) -> Option<([u8; 2], usize)> {
-        let mark = self.inbox.backlog(&self.mapping).filter(|mark| !mark.is_jump())?;
+        let mark = self.inbox.waiting_mark(&self.mapping).filter(|mark| !mark.is_jump())?;
         let ((offset, _), _) = self.inbox.awaited();
         // The start is not checked yet, so it is kept inside the mark's line.
         let word = self.mapping.word(offset + mark.start() % LINE).load(Relaxed);

@@ -10,19 +10,19 @@ use rustix::thread::futex;
 
 use super::layout::{LINE, Mark, Side};
 use super::mapping::Mapping;
-use super::wake::{Armed, News, WakeWord};
+use super::wake::{Armed, Change, WakeWord};
 
 /// Where the next event would show, as of the moment that this was taken.
 #[derive(Clone, Copy, Debug)]
 pub struct Awaited {
     pub(super) record: (usize, u32),
-    pub(super) lane: (usize, u32),
+    pub(super) control: (usize, u32),
     /// How far the peer was known to have come, if the queue pair has been busy since.
     pub(super) room: Option<(u64, u32)>,
 }
 
 impl Awaited {
-    /// Whether room to send counts as news.
+    /// Whether room to send counts as an event.
     #[inline(always)]
     pub fn includes_room(&self) -> bool {
         self.room.is_some()
@@ -44,22 +44,22 @@ impl Waiter {
         let taken = &peer.taken.0;
 
         Mark(self.mapping.word(awaited.record.0).load(Relaxed)).is_ready_as(awaited.record.1)
-            || Mark(peer.lane[awaited.lane.0].mark.load(Relaxed)).is_ready_as(awaited.lane.1)
+            || Mark(peer.slots[awaited.control.0].mark.load(Relaxed)).is_ready_as(awaited.control.1)
             || peer.wake.0.is_closed()
             || awaited
                 .room
-                .is_some_and(|seen| seen != (taken.ring.load(Relaxed), taken.lane.load(Relaxed)))
+                .is_some_and(|seen| seen != (taken.ring.load(Relaxed), taken.control.load(Relaxed)))
     }
 
-    /// Leaves a number that the peer can read at any time, even after this process has died.
+    /// Leaves a count that the peer can read at any time, even after this process has died.
     #[inline]
-    pub fn set_bytes_consumed(&self, tally: u64) {
-        self.mapping.control(self.side).notes.0.tally.store(tally, Relaxed);
+    pub fn set_bytes_consumed(&self, bytes_consumed: u64) {
+        self.mapping.control(self.side).notes.0.bytes_consumed.store(bytes_consumed, Relaxed);
     }
 
-    /// The peer's latest tally, at first zero.
+    /// The peer's latest count of bytes consumed, at first zero.
     pub fn peer_bytes_consumed(&self) -> u64 {
-        self.mapping.control(self.side.other()).notes.0.tally.load(Relaxed)
+        self.mapping.control(self.side.other()).notes.0.bytes_consumed.load(Relaxed)
     }
 
     /// Starts fetching the lines of a record that is expected at `place`.
@@ -91,7 +91,7 @@ impl Waiter {
     /// Wakes this end's own sleepers.
     pub fn wake(&self) {
         // Unconditional, because the peer may have cleared their bits.
-        let _ = self.word().announce(News::LOCAL);
+        let _ = self.word().announce(Change::LOCAL);
         wake_all(self.word());
     }
 }

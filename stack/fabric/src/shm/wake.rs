@@ -11,24 +11,24 @@ use loom::sync::atomic::{AtomicU32, Ordering, fence};
 
 const SLEEP_FOR_MESSAGE: u32 = 1;
 const SLEEP_FOR_ROOM: u32 = 2;
-const RING_FOR_MESSAGE: u32 = 4;
-const RING_FOR_ROOM: u32 = 8;
+const NOTIFY_FOR_MESSAGE: u32 = 4;
+const NOTIFY_FOR_ROOM: u32 = 8;
 const CLOSED: u32 = 16;
 /// The upper bits count wake-ups. Otherwise a second sleeper could restore the value that a first
 /// is about to sleep on.
 const GENERATION: u32 = 256;
 
 const SLEEP: u32 = SLEEP_FOR_MESSAGE | SLEEP_FOR_ROOM;
-const RING: u32 = RING_FOR_MESSAGE | RING_FOR_ROOM;
+const NOTIFY: u32 = NOTIFY_FOR_MESSAGE | NOTIFY_FOR_ROOM;
 
 /// What has happened, as the set of waiters that it concerns.
 #[derive(Clone, Copy)]
-pub struct News(u32);
+pub struct Change(u32);
 
-impl News {
-    pub const MESSAGE: Self = Self(SLEEP_FOR_MESSAGE | RING_FOR_MESSAGE);
-    pub const ROOM: Self = Self(SLEEP_FOR_ROOM | RING_FOR_ROOM);
-    pub const ANY: Self = Self(SLEEP | RING);
+impl Change {
+    pub const MESSAGE: Self = Self(SLEEP_FOR_MESSAGE | NOTIFY_FOR_MESSAGE);
+    pub const ROOM: Self = Self(SLEEP_FOR_ROOM | NOTIFY_FOR_ROOM);
+    pub const ANY: Self = Self(SLEEP | NOTIFY);
     /// Something in the waiters' own process.
     pub const LOCAL: Self = Self(SLEEP);
 }
@@ -37,12 +37,12 @@ impl News {
 #[derive(Clone, Copy, Debug)]
 pub struct Armed(pub(super) u32);
 
-/// What the bringer of news has to do.
+/// What the caller of [`WakeWord::announce`] has to do.
 #[derive(Clone, Copy, Default)]
 #[must_use]
 pub struct Duties {
     pub wake_sleepers: bool,
-    pub ring: bool,
+    pub notify: bool,
     /// The word's owner has disconnected.
     pub closed: bool,
 }
@@ -57,8 +57,8 @@ impl WakeWord {
         self.arm(SLEEP_FOR_MESSAGE | if room { SLEEP_FOR_ROOM } else { 0 })
     }
 
-    pub fn arm_doorbell(&self, room: bool) {
-        self.arm(RING_FOR_MESSAGE | if room { RING_FOR_ROOM } else { 0 });
+    pub fn arm_event_fd(&self, room: bool) {
+        self.arm(NOTIFY_FOR_MESSAGE | if room { NOTIFY_FOR_ROOM } else { 0 });
     }
 
     fn arm(&self, bits: u32) -> Armed {
@@ -67,8 +67,8 @@ impl WakeWord {
         Armed(value)
     }
 
-    pub fn is_doorbell_armed(&self) -> bool {
-        self.0.load(Ordering::Relaxed) & RING != 0
+    pub fn is_event_fd_armed(&self) -> bool {
+        self.0.load(Ordering::Relaxed) & NOTIFY != 0
     }
 
     pub fn close(&self) {
@@ -82,23 +82,24 @@ impl WakeWord {
 
     /// Call after publishing. `None`, the usual answer between busy ends, means nothing to do.
     #[inline(always)]
-    pub fn announce(&self, news: News) -> Option<Duties> {
+    pub fn announce(&self, change: Change) -> Option<Duties> {
         fence(Ordering::SeqCst);
         let value = self.0.load(Ordering::Relaxed);
-        (value & (news.0 | CLOSED) != 0).then(|| self.disarm(value, news))
+        (value & (change.0 | CLOSED) != 0).then(|| self.disarm(value, change))
     }
 
     #[cold]
-    fn disarm(&self, value: u32, News(concerned): News) -> Duties {
+    fn disarm(&self, value: u32, Change(concerned): Change) -> Duties {
         let closed = value & CLOSED != 0;
-        // A wake-up reaches all sleepers, and a ring all who listen, whatever each waited for.
+        // A futex wake reaches every sleeper, and a notification every poller of the event
+        // socket, whichever event each waits for.
         let group = |bits: u32| if value & concerned & bits != 0 { bits } else { 0 };
-        let cleared = group(SLEEP) | group(RING);
+        let cleared = group(SLEEP) | group(NOTIFY);
         let taken = self.0.fetch_and(!cleared, Ordering::SeqCst) & cleared;
         // Last, so that whoever has lost their bits holds an older generation.
         if cleared & SLEEP != 0 {
             self.0.fetch_add(GENERATION, Ordering::SeqCst);
         }
-        Duties { wake_sleepers: cleared & SLEEP != 0, ring: taken & RING != 0, closed }
+        Duties { wake_sleepers: cleared & SLEEP != 0, notify: taken & NOTIFY != 0, closed }
     }
 }

@@ -10,7 +10,7 @@ use crate::{Costs, Fault, QueueConfig, Remote, Ticket};
 
 /// What the send queue is asked to do.
 pub(super) enum Request {
-    Send { copied: Vec<u8>, gathered: Option<Span>, brief: bool },
+    Send { copied: Vec<u8>, gathered: Option<Span>, is_control: bool },
     Read(Span, Remote),
     Write(Span, Remote),
     Probe,

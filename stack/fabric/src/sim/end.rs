@@ -108,7 +108,7 @@ impl QueuePair for End {
                 !self.is_full(network) && head.len() + body.len() <= self.free_bytes(network);
             assert!(fits, "sim: a Send for which there is no room");
             let copied = self.copy_in(network, head, body);
-            self.enqueue(network, Request::Send { copied, gathered: None, brief: false });
+            self.enqueue(network, Request::Send { copied, gathered: None, is_control: false });
         }
     }
 
@@ -119,7 +119,7 @@ impl QueuePair for End {
                 return false;
             }
             let copied = self.copy_in(network, message, &[]);
-            self.enqueue(network, Request::Send { copied, gathered: None, brief: true });
+            self.enqueue(network, Request::Send { copied, gathered: None, is_control: true });
         }
         true
     }
@@ -140,7 +140,11 @@ impl QueuePair for End {
         let request = match work {
             Work::Send(head, region, range) => {
                 let gathered = Some(span(region, range, Access::LocalRead));
-                Request::Send { copied: self.copy_in(network, head, &[]), gathered, brief: false }
+                Request::Send {
+                    copied: self.copy_in(network, head, &[]),
+                    gathered,
+                    is_control: false,
+                }
             }
             Work::Read(region, range, from) => {
                 Request::Read(span(region, range, Access::LocalWrite), from)
@@ -322,7 +326,7 @@ impl QueuePair for End {
         let Some(message) = network.adapters[self.index].receives.peek() else {
             return Peek::Empty;
         };
-        match message.bytes.first_chunk().filter(|_| !message.brief) {
+        match message.bytes.first_chunk().filter(|_| !message.is_control) {
             Some(&head) => Peek::Message(Peeked { head, len: message.bytes.len(), place: (0, 0) }),
             None => Peek::Declined,
         }

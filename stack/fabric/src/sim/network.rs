@@ -245,12 +245,15 @@ impl Network {
         let Some(outbound) = adapter.outbound.pop_front() else { return Ok(()) };
         adapter.is_transmitting = true;
         let (len, packet) = match outbound {
-            Outbound::Request(number, Request::Send { copied: mut bytes, gathered, brief }) => {
+            Outbound::Request(
+                number,
+                Request::Send { copied: mut bytes, gathered, is_control },
+            ) => {
                 if let Some(span) = gathered {
                     // SAFETY: a region cannot be deregistered under unfinished work.
                     unsafe { span.append_to(&mut bytes) };
                 }
-                (bytes.len(), Packet::Send(number, Message { bytes, brief }))
+                (bytes.len(), Packet::Send(number, Message { bytes, is_control }))
             }
             Outbound::Request(number, Request::Write(span, remote)) => {
                 let mut bytes = self.empty_buffer();

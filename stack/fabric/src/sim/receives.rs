@@ -6,7 +6,7 @@ use crate::{Arrival, Fault, HEAD_LEN, Head, QueueConfig};
 
 pub(super) struct Message {
     pub bytes: Vec<u8>,
-    pub brief: bool,
+    pub is_control: bool,
 }
 
 pub(super) struct Receives {
@@ -50,7 +50,7 @@ impl Receives {
     pub fn poll(&mut self, head: &mut Head) -> Option<Arrival> {
         let message = self.arrived.pop_front()?;
         self.buffers.pop_front();
-        let arrival = Arrival { len: message.bytes.len(), brief: message.brief };
+        let arrival = Arrival { len: message.bytes.len(), brief: message.is_control };
         // Nobody may count on zeros behind a short message.
         head.fill(0xA5);
         let len = arrival.len.min(HEAD_LEN);
@@ -79,7 +79,7 @@ impl Receives {
 
     pub fn oldest(&self) -> &[u8] {
         let message = self.kept.front().expect("sim: no message is kept");
-        assert!(!message.brief, "sim: a brief message was kept");
+        assert!(!message.is_control, "sim: a control message was kept");
         assert!(self.oldest_is_open, "sim: the oldest message was not opened");
         &message.bytes
     }

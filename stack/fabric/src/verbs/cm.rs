@@ -254,8 +254,8 @@ impl Id {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         let mut private_data = private_data.to_vec();
-        if let Some(beacon) = self.device()?.beacon()? {
-            beacon.append_to(&mut private_data);
+        if let Some(probe_region) = self.device()?.probe_region()? {
+            probe_region.append_to(&mut private_data);
         }
         Ok(private_data)
     }

@@ -63,13 +63,13 @@ impl Completion {
 }
 
 /// A non-blocking completion channel.
-pub(super) struct Doorbell {
+pub(super) struct CompletionChannel {
     descriptor: Descriptor,
     handle: Handle<ibv_comp_channel>,
     pub device: &'static Device,
 }
 
-impl Doorbell {
+impl CompletionChannel {
     pub fn new(device: &'static Device) -> io::Result<Arc<Self>> {
         let api = device.api;
         // SAFETY: the context is never closed.
@@ -100,26 +100,26 @@ impl Doorbell {
 /// A completion queue.
 pub(super) struct Queue {
     handle: Handle<ibv_cq>,
-    pub doorbell: Arc<Doorbell>,
+    pub channel: Arc<CompletionChannel>,
 }
 
 impl Queue {
-    pub fn new(doorbell: Arc<Doorbell>, entries: u32) -> io::Result<Self> {
+    pub fn new(channel: Arc<CompletionChannel>, entries: u32) -> io::Result<Self> {
         // Taking turns spreads the interrupts over the cores.
         static TURN: AtomicU32 = AtomicU32::new(0);
-        let Device { api, context, .. } = *doorbell.device;
+        let Device { api, context, .. } = *channel.device;
         // SAFETY: the context is never closed, and the queue keeps its channel alive.
         let handle = unsafe {
             let vectors = (*context).num_comp_vectors.max(1) as u32;
             let vector = (TURN.fetch_add(1, Ordering::Relaxed) % vectors) as _;
-            let channel = doorbell.handle.raw();
+            let channel = channel.handle.raw();
             Handle::new(
                 api,
                 api.ibv_create_cq(context, entries as _, ptr::null_mut(), channel, vector),
             )
         }
         .map_err(|error| explain(error, "a completion queue"))?;
-        Ok(Self { handle, doorbell })
+        Ok(Self { handle, channel })
     }
 
     pub fn raw(&self) -> *mut ibv_cq {
@@ -129,13 +129,13 @@ impl Queue {
     /// Asks for an event at the next completion. A device that refuses also fails to poll.
     pub fn arm(&self) {
         // SAFETY: the queue is live.
-        unsafe { (self.doorbell.device.ops.req_notify_cq)(self.raw(), 0) };
+        unsafe { (self.channel.device.ops.req_notify_cq)(self.raw(), 0) };
     }
 
     /// Empties the queue. False if it is broken.
     #[inline]
     pub fn drain(&self, mut take: impl FnMut(Completion)) -> bool {
-        let poll = self.doorbell.device.ops.poll_cq;
+        let poll = self.channel.device.ops.poll_cq;
         let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
         loop {
             // SAFETY: the queue is live, and the batch has room for that many.
@@ -167,7 +167,7 @@ impl Completions {
     pub fn new(device: &'static Device, config: &QueueConfig, entries: u32) -> io::Result<Self> {
         Ok(match &config.group {
             Some(group) => Self::Shared(group.join(device, entries, config.tag)?),
-            None => Self::Own(Queue::new(Doorbell::new(device)?, entries)?),
+            None => Self::Own(Queue::new(CompletionChannel::new(device)?, entries)?),
         })
     }
 
@@ -186,9 +186,9 @@ impl Completions {
         }
     }
 
-    pub fn event_fd(&self) -> Option<&Doorbell> {
+    pub fn channel(&self) -> Option<&CompletionChannel> {
         match self {
-            Self::Own(queue) => Some(&queue.doorbell),
+            Self::Own(queue) => Some(&queue.channel),
             Self::Shared(_) => None,
         }
     }

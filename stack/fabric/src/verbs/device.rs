@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::{io, ptr};
 
-use super::beacon::Beacon;
 use super::library::verbs_result;
+use super::probe_region::ProbeRegion;
 use super::sys::*;
 
 const VENDOR_RXE: [u32; 2] = [0, 0xff_ffff];
@@ -44,7 +44,7 @@ pub(super) struct Device {
     pub windows: Windows,
     /// The most inline bytes worth asking for. No query gives it, so refusals lower it.
     pub inline_ceiling: AtomicU32,
-    beacon: OnceLock<Beacon>,
+    probe_region: OnceLock<ProbeRegion>,
 }
 
 // SAFETY: the pointers never change or dangle, and libibverbs locks what they point to.
@@ -93,21 +93,32 @@ impl Device {
         };
         let iwarp = transport == IBV_TRANSPORT_IWARP;
         let inline_ceiling = AtomicU32::new(u32::MAX);
-        let beacon = OnceLock::new();
-        Ok(Self { api, context, domain, ops, name, limits, iwarp, windows, inline_ceiling, beacon })
+        let probe_region = OnceLock::new();
+        Ok(Self {
+            api,
+            context,
+            domain,
+            ops,
+            name,
+            limits,
+            iwarp,
+            windows,
+            inline_ceiling,
+            probe_region,
+        })
     }
 
     /// `None` unless the device is iWARP.
-    pub fn beacon(&self) -> io::Result<Option<&Beacon>> {
-        if self.iwarp && self.beacon.get().is_none() {
-            let _ = self.beacon.set(Beacon::new(self)?);
+    pub fn probe_region(&self) -> io::Result<Option<&ProbeRegion>> {
+        if self.iwarp && self.probe_region.get().is_none() {
+            let _ = self.probe_region.set(ProbeRegion::new(self)?);
         }
-        Ok(self.beacon.get())
+        Ok(self.probe_region.get())
     }
 
     /// siw completes later work ahead of a Read, and answers no Read while one of its own waits
     /// for its turn.
-    pub fn has_unruly_reads(&self) -> bool {
+    pub fn reads_complete_out_of_order(&self) -> bool {
         self.limits.vendor_id == VENDOR_SIW
     }
 

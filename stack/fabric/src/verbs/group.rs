@@ -8,7 +8,7 @@ use std::{fmt, io, mem, ptr};
 use rustix::event::epoll;
 use slab::Slab;
 
-use super::completion::{Completion, Doorbell, OWNER_SHIFT, Queue};
+use super::completion::{Completion, CompletionChannel, OWNER_SHIFT, Queue};
 use super::device::Device;
 use super::fork::Descriptor;
 use super::library::lock;
@@ -20,8 +20,9 @@ const FIRST_QUEUE_ENTRIES: u32 = 2048;
 /// Shared completion queues and one descriptor, for a loop that serves many queue pairs.
 ///
 /// A queue pair joins through [`QueueConfig::group`](crate::QueueConfig::group), and then has no
-/// doorbell of its own. To sleep: [`arm`](Self::arm), [`poll`](Self::poll) once more, wait for
-/// [`fd`](Self::fd), then [`answer`](Self::answer). Each member's lifeline still needs watching.
+/// descriptor of its own. To sleep: [`arm`](Self::arm), [`poll`](Self::poll) once more, wait for
+/// [`fd`](Self::fd), then [`drain_fd`](Self::drain_fd). Each member's
+/// [`cm_event_fd`](crate::QueuePair::cm_event_fd) still needs watching.
 #[derive(Clone)]
 pub struct CompletionGroup(Arc<Shared>);
 
@@ -33,10 +34,10 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    doorbells: Vec<Arc<Doorbell>>,
+    channels: Vec<Arc<CompletionChannel>>,
     queues: Vec<SharedQueue>,
     inboxes: Slab<Inbox>,
-    /// The owners that have news to report, oldest first.
+    /// The owners that have completions to report, oldest first.
     ready: VecDeque<u64>,
     joined: u16,
     events: u64,
@@ -86,12 +87,15 @@ impl CompletionGroup {
     }
 
     /// Drains the descriptor.
-    pub fn answer(&self) {
+    pub fn drain_fd(&self) {
         let Some(mut state) = self.state() else { return };
-        let State { doorbells, queues, events, .. } = &mut *state;
-        for rung in doorbells.iter().flat_map(|bell| std::iter::from_fn(|| bell.take_event())) {
+        let State { channels, queues, events, .. } = &mut *state;
+        for notified in channels.iter().flat_map(|it| std::iter::from_fn(|| it.take_event())) {
             *events += 1;
-            queues.iter_mut().filter(|it| it.queue.raw() == rung).for_each(|it| it.armed = false);
+            queues
+                .iter_mut()
+                .filter(|it| it.queue.raw() == notified)
+                .for_each(|it| it.armed = false);
         }
     }
 
@@ -152,7 +156,7 @@ impl fmt::Debug for CompletionGroup {
 
 impl SharedQueue {
     fn is_on(&self, device: &Device) -> bool {
-        ptr::eq(self.queue.doorbell.device, device)
+        ptr::eq(self.queue.channel.device, device)
     }
 }
 
@@ -164,24 +168,19 @@ impl State {
         needed: u32,
         set: BorrowedFd<'_>,
     ) -> io::Result<usize> {
-        let doorbell = match self.doorbells.iter().find(|it| ptr::eq(it.device, device)) {
-            Some(doorbell) => doorbell.clone(),
+        let channel = match self.channels.iter().find(|it| ptr::eq(it.device, device)) {
+            Some(channel) => channel.clone(),
             None => {
-                let doorbell = Doorbell::new(device)?;
-                epoll::add(
-                    set,
-                    doorbell.fd(),
-                    epoll::EventData::new_u64(0),
-                    epoll::EventFlags::IN,
-                )?;
-                self.doorbells.push(doorbell.clone());
-                doorbell
+                let channel = CompletionChannel::new(device)?;
+                epoll::add(set, channel.fd(), epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+                self.channels.push(channel.clone());
+                channel
             }
         };
         let last = self.queues.iter().rfind(|it| it.is_on(device));
         let wanted = last.map_or(FIRST_QUEUE_ENTRIES, |last| last.entries * 2);
         let entries = wanted.min(device.limits.max_cqe as u32).max(needed);
-        let queue = Queue::new(doorbell, entries)?;
+        let queue = Queue::new(channel, entries)?;
         // The loop may be asleep already.
         queue.arm();
         self.queues.push(SharedQueue { queue, entries, unclaimed: entries, armed: true });

@@ -9,9 +9,9 @@ use std::{mem, thread};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use super::beacon::Beacon;
 use super::cm::{Channel, Event, Id, ReadDepths};
 use super::link::Link;
+use super::probe_region::ProbeRegion;
 use super::sys::*;
 use crate::{Established, Handshake, Listener, QueueConfig, QueuePair, Remote, Step};
 
@@ -222,13 +222,14 @@ fn tcp_holds(address: SocketAddr) -> bool {
 struct Greeting {
     private_data: Vec<u8>,
     reads: ReadDepths,
-    beacon: Option<Remote>,
+    probe_region: Option<Remote>,
 }
 
 impl Greeting {
     fn new(id: &Id, mut private_data: Vec<u8>, reads: ReadDepths) -> io::Result<Self> {
-        let beacon = if id.device()?.iwarp { Beacon::take_from(&mut private_data) } else { None };
-        Ok(Self { private_data, reads, beacon })
+        let probe_region =
+            if id.device()?.iwarp { ProbeRegion::take_from(&mut private_data) } else { None };
+        Ok(Self { private_data, reads, probe_region })
     }
 }
 
@@ -262,7 +263,7 @@ impl Handshake for Attempt {
                 (State::Waiting { mut link, request }, RDMA_CM_EVENT_ESTABLISHED) => {
                     let reply = || Greeting::new(link.id(), event.private_data, event.read_depths);
                     let greeting = request.map_or_else(reply, Ok)?;
-                    link.establish(greeting.beacon)?;
+                    link.establish(greeting.probe_region)?;
                     return Ok(Step::Established(Established {
                         local: link.id().local_addr()?,
                         peer: self.peer,

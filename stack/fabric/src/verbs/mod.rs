@@ -3,7 +3,6 @@
 //! rdma-core is opened at run time. Without it, or without a device, [`listen`], [`connect`] and
 //! [`devices`] fail at once with [`Unsupported`](std::io::ErrorKind::Unsupported).
 
-mod beacon;
 mod cm;
 mod completion;
 mod device;
@@ -16,6 +15,7 @@ mod inventory;
 mod library;
 mod link;
 mod pinned;
+mod probe_region;
 mod receives;
 mod regions;
 mod send_ring;

@@ -16,7 +16,7 @@ use crate::{Costs, Remote, Ticket};
 pub(super) const LEAST_DEPTH: u32 = 64;
 pub(super) const MOST_DEPTH: u32 = 1024;
 const SIGNAL_EVERY: u64 = 24;
-/// On a device with unruly Reads, so few that none has to wait for its turn.
+/// On a device whose Reads complete out of order, so few that none has to wait for its turn.
 const MOST_READS: usize = 8;
 const CHAIN: usize = 16;
 /// With this much copied, the adapter starts on it while the next Send is being copied.
@@ -82,7 +82,7 @@ pub(super) struct Sends {
     completed: Progress,
     /// The latest request that has been reported, perhaps ahead of a Read.
     reported: Progress,
-    /// On a device with unruly Reads, what precedes each Read that is under way.
+    /// On a device whose Reads complete out of order, what precedes each Read that is under way.
     before_reads: VecDeque<Progress>,
     failed: bool,
     chain: Vec<(ibv_send_wr, [ibv_sge; 2])>,
@@ -142,12 +142,12 @@ impl Sends {
         self.free_slots() >= 2 && self.reserved + 1 < self.slots.len() / 2
     }
 
-    fn is_unruly(&self, request: &ibv_send_wr) -> bool {
-        request.opcode == IBV_WR_RDMA_READ && self.device.has_unruly_reads()
+    fn may_be_overtaken(&self, request: &ibv_send_wr) -> bool {
+        request.opcode == IBV_WR_RDMA_READ && self.device.reads_complete_out_of_order()
     }
 
     pub fn admits(&self, request: &Request) -> bool {
-        !self.is_unruly(&request.raw) || self.before_reads.len() < MOST_READS
+        !self.may_be_overtaken(&request.raw) || self.before_reads.len() < MOST_READS
     }
 
     /// Hears of a Send to come, which may be a reason to grow the ring.
@@ -189,8 +189,8 @@ impl Sends {
             raw.send_flags |= IBV_SEND_INLINE;
             self.costs.inline_sends += 1;
         }
-        let unruly = self.is_unruly(&raw);
-        if unruly {
+        let may_be_overtaken = self.may_be_overtaken(&raw);
+        if may_be_overtaken {
             self.before_reads.push_back(self.queued);
         }
         self.queued.requests += 1;
@@ -209,7 +209,7 @@ impl Sends {
             self.awaited = Some(index);
         }
         let len = copied + segment.map_or(0, |it| it.length as usize);
-        self.apply_signal_rules(index, unruly || len >= self.device.always_signal_from());
+        self.apply_signal_rules(index, may_be_overtaken || len >= self.device.always_signal_from());
         self.queued.ticket
     }
 
@@ -326,7 +326,7 @@ impl Sends {
     }
 
     /// Notes the outcome of a slot's request. Until one fails, each vouches for all before it
-    /// but unruly Reads.
+    /// but Reads on a device that completes them out of order.
     #[inline]
     pub fn complete(&mut self, slot: usize, succeeded: bool) {
         self.failed |= !succeeded;

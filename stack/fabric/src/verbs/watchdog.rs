@@ -26,7 +26,7 @@ pub(super) enum Verdict {
 
 pub(super) struct Watchdog {
     /// An epoll set of the timer and the connection manager's channel.
-    lifeline: Descriptor,
+    events: Descriptor,
     timer: Descriptor,
     running: bool,
     /// The count of requests, up to and including the last probe.
@@ -40,12 +40,12 @@ impl Watchdog {
     pub fn new(channel: BorrowedFd<'_>) -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = Descriptor::owned(time::timerfd_create(TimerfdClockId::Monotonic, flags)?);
-        let lifeline = Descriptor::owned(epoll::create(CreateFlags::CLOEXEC)?);
+        let events = Descriptor::owned(epoll::create(CreateFlags::CLOEXEC)?);
         for source in [channel, timer.get()] {
-            epoll::add(lifeline.get(), source, EventData::new_u64(0), EventFlags::IN)?;
+            epoll::add(events.get(), source, EventData::new_u64(0), EventFlags::IN)?;
         }
         Ok(Self {
-            lifeline,
+            events,
             timer,
             running: false,
             probe: 0,
@@ -56,7 +56,7 @@ impl Watchdog {
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.lifeline.get()
+        self.events.get()
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use sdp_fabric::{Established, Handshake, Kind, Listener, QueueConfig, Step, shm, verbs};
 
-use crate::rig::{Fabric, PATIENCE, Rig};
+use crate::rig::{Fabric, Rig, TIMEOUT};
 
 pub struct Host {
     kind: Kind,
@@ -124,7 +124,7 @@ impl<'a> Meeting<'a> {
             let handshakes = self.connectors.iter().chain(&self.acceptors).map(|end| end.fd());
             let fds: Vec<_> =
                 handshakes.chain(self.listener.iter().map(|listener| listener.fd())).collect();
-            assert!(must_retry || is_readable(&fds, PATIENCE), "the handshake stalled");
+            assert!(must_retry || is_readable(&fds, TIMEOUT), "the handshake stalled");
         }
     }
 

@@ -6,11 +6,12 @@
 mod adapter;
 mod allocations;
 mod capabilities;
-mod doorbell;
 mod ending;
+mod events;
 mod handshake;
 mod host;
 mod rdma;
+mod released;
 mod rig;
 mod sends;
 
@@ -32,7 +33,7 @@ macro_rules! queue_pair_cases {
             sends::every_length_arrives_whole,
             sends::both_directions_keep_their_order,
             sends::kept_messages_occupy_buffers,
-            sends::brief_messages_pass_a_full_receiver,
+            sends::control_messages_pass_a_full_receiver,
             sends::buffers_grow_in_number,
             sends::buffers_grow_in_size,
             sends::a_failed_growth_changes_nothing,
@@ -69,11 +70,11 @@ macro_rules! host_cases {
     ($($fabric:tt)*) => {
         queue_pair_cases!($($fabric)*);
         cases! { $($fabric)*;
-            doorbell::a_message_rings_an_armed_end,
-            doorbell::a_ticket_rings_an_armed_end,
-            doorbell::room_rings_an_end_that_asked,
-            doorbell::a_disconnect_wakes_a_sleeper,
-            doorbell::an_explicit_notification_needs_no_arming,
+            events::a_message_notifies_an_armed_end,
+            events::a_ticket_notifies_an_armed_end,
+            events::room_notifies_an_end_that_asked,
+            events::a_disconnect_wakes_a_sleeper,
+            events::an_explicit_notification_needs_no_arming,
             handshake::private_data_and_addresses_cross,
             handshake::a_listener_is_readable_only_for_a_connector,
             handshake::a_bound_port_is_taken,

@@ -10,7 +10,7 @@ use sdp_fabric::{
 };
 
 /// Long enough for an emulated guest on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The connector.
 pub const A: usize = 0;
@@ -95,7 +95,7 @@ impl Rig {
             match &self.world {
                 Some(world) => assert!(world.step(), "the link went quiet before {what}"),
                 None => {
-                    assert!(start.elapsed() < PATIENCE, "waited in vain for {what}");
+                    assert!(start.elapsed() < TIMEOUT, "waited in vain for {what}");
                     std::thread::sleep(Duration::from_micros(100));
                     for end in &mut self.ends {
                         end.drain_cm_events();
@@ -186,8 +186,8 @@ impl Rig {
 
     /// Passes a message, as a protocol would to name a key or to report on a transfer.
     pub fn tell(&mut self, from: usize) {
-        self.send_control(from, b"news");
-        assert_eq!(self.discard(from ^ 1), b"news");
+        self.send_control(from, b"note");
+        assert_eq!(self.discard(from ^ 1), b"note");
     }
 
     /// Returns once everything that `from` has sent is with its peer.

@@ -67,7 +67,7 @@ pub fn kept_messages_occupy_buffers(fabric: &impl Fabric) {
     assert_eq!(rig.ends[B].poll_receive(&mut [0; HEAD_LEN]), Ok(None));
 }
 
-pub fn brief_messages_pass_a_full_receiver(fabric: &impl Fabric) {
+pub fn control_messages_pass_a_full_receiver(fabric: &impl Fabric) {
     const SIZE: usize = 32768;
     let mut rig = fabric.pair(64, SIZE as u32);
     let mut lens = Vec::new();

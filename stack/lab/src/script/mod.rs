@@ -9,8 +9,8 @@
 //!
 //! `docs/scripts.md` describes the language.
 
+mod handshake;
 pub(crate) mod layout;
-mod meeting;
 mod parse;
 mod peer;
 mod run;
@@ -18,7 +18,7 @@ mod transfers;
 
 use std::io::Read;
 
-pub use meeting::Venue;
+pub use handshake::Venue;
 pub(crate) use parse::{Action, Step};
 
 /// Longer scripts are refused.

@@ -7,8 +7,8 @@ use sdp_fabric::{Fault, HEAD_LEN, QueuePair, Work};
 use sdp_proto::wire::{Body, Header, Hello, HelloAck, MSeq, Mid};
 
 use super::Failure;
+use super::handshake::{Connected, wait};
 use super::layout::{BUFS, LEN, MID, MSEQ, MSEQ_ACK};
-use super::meeting::{Meeting, wait};
 use super::parse::{MAX_BYTES, Terms};
 use super::transfers::Transfers;
 use crate::fields;
@@ -72,7 +72,7 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub fn new(Meeting { established, is_connector, bufs }: Meeting) -> Result<Self, Failure> {
+    pub fn new(Connected { established, is_connector, bufs }: Connected) -> Result<Self, Failure> {
         let (link, bytes) = (established.link, established.private_data);
         let (mid, fields) = if is_connector {
             (Mid::HELLO_ACK, HelloAck::parse(&bytes).map(|ack| fields::of_hello_ack(&ack)))

@@ -13,7 +13,7 @@ use super::transfers::pattern;
 use super::{Error, Failure, Venue};
 
 /// The timeout until a script sets one, and the least that a handshake gets.
-const PATIENCE: Duration = Duration::from_secs(10);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Outcome = Result<(), Failure>;
 
@@ -43,7 +43,7 @@ pub(super) fn play(
     let mut player = Player {
         venue,
         state: State::Unconnected,
-        timeout: PATIENCE,
+        timeout: DEFAULT_TIMEOUT,
         sends_updates: true,
         ignored: Vec::new(),
     };
@@ -78,11 +78,13 @@ pub(super) fn play(
 impl Player<'_> {
     fn perform(&mut self, action: &Action) -> Outcome {
         match action {
-            Action::Hello(draft) => self.meet(draft)?,
+            Action::Hello(draft) => self.establish(draft)?,
             Action::Refuse => {
                 self.state =
                     State::Failed { reason: "the script refused it".into(), was_refused: true };
-                self.venue.refuse(self.timeout.max(PATIENCE)).map_err(|error| error.to_string())?;
+                self.venue
+                    .refuse(self.timeout.max(DEFAULT_TIMEOUT))
+                    .map_err(|error| error.to_string())?;
             }
             Action::Ignore(mid) if self.ignored.contains(mid) => {}
             Action::Ignore(mid) => self.ignored.push(*mid),
@@ -105,7 +107,7 @@ impl Player<'_> {
             }
             action => {
                 if matches!(self.state, State::Unconnected) {
-                    self.meet(&Draft::Terms(Terms::default()))?;
+                    self.establish(&Draft::Terms(Terms::default()))?;
                 }
                 match &mut self.state {
                     State::Connected(peer) => {
@@ -133,9 +135,9 @@ impl Player<'_> {
         Ok(())
     }
 
-    fn meet(&mut self, draft: &Draft) -> Outcome {
-        self.state = match self.venue.meet(draft, self.timeout.max(PATIENCE)) {
-            Ok(meeting) => State::Connected(Box::new(Peer::new(meeting)?)),
+    fn establish(&mut self, draft: &Draft) -> Outcome {
+        self.state = match self.venue.establish(draft, self.timeout.max(DEFAULT_TIMEOUT)) {
+            Ok(connected) => State::Connected(Box::new(Peer::new(connected)?)),
             Err(error) => {
                 use ErrorKind::{
                     BrokenPipe, ConnectionAborted, ConnectionRefused, ConnectionReset,
@@ -370,7 +372,7 @@ impl Turn<'_> {
                 return Ok(Some(message));
             }
             // An endpoint that keeps talking must not keep the script waiting.
-            if Instant::now() > self.deadline + PATIENCE {
+            if Instant::now() > self.deadline + DEFAULT_TIMEOUT {
                 break;
             }
         }

@@ -11,7 +11,7 @@ const CONTROL_BUDGET: u32 = 64;
 
 impl Engine {
     /// A peer cannot keep one call busy for ever. Whatever is left after this many messages arrived
-    /// during the call, so it has rung any doorbell that was armed before.
+    /// during the call, so it has notified a queue pair that was armed before.
     #[inline(always)]
     pub(super) fn arrival_budget(&self) -> u32 {
         self.state.capacity + CONTROL_BUDGET
@@ -59,7 +59,7 @@ impl Engine {
         self.state.stats.messages_received.count(header.body.mid());
         let payload_len = header.payload_len as usize;
         if payload_len > 0 && arrival.brief {
-            return Err(Fault::Corrupt("a brief message has payload").into());
+            return Err(Fault::Corrupt("a control message has payload").into());
         }
         if let Body::Experimental(mid) = header.body {
             return self.take_experiment(mid, arrival.len);

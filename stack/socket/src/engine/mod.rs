@@ -90,7 +90,7 @@ pub(crate) struct State {
     capacity: u32,
     failure: Option<Failure>,
     failure_reported: bool,
-    /// Something happened that a waiting thread may care about.
+    /// Something happened that may concern a waiting thread.
     changed: bool,
     /// Flags for every message.
     flags: Flags,
@@ -261,7 +261,7 @@ impl Engine {
         self.state.changed | self.state.control_refused
     }
 
-    /// Whether anything happened since the last call that a waiting thread may care about.
+    /// Whether anything happened since the last call that may concern a waiting thread.
     #[inline(always)]
     pub(crate) fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.state.changed)

@@ -117,9 +117,9 @@ impl Engine {
             path => path,
         };
         let allowance = &mut self.state.zero_copy.copy_allowance;
-        let excused = len <= *allowance;
+        let is_allowed = len <= *allowance;
         *allowance = allowance.saturating_sub(len);
-        if excused { Path::BCopy } else { path }
+        if is_allowed { Path::BCopy } else { path }
     }
 
     /// Starts to send `memory` by `path`.
@@ -472,8 +472,9 @@ impl Engine {
         Outcome::Moved
     }
 
-    /// Ending a key may be work too. So if either direction tried again before that is done, and
-    /// before its memory is no longer `busy`, the two could keep a full queue full for ever.
+    /// Invalidating a key may take a slot of the send queue. If either direction registered again
+    /// before that invalidation and its own `busy` ticket were complete, the two directions could
+    /// keep a full queue full for ever.
     pub(super) fn old_key_lives(&mut self, busy: Ticket) -> bool {
         busy.max(self.state.zero_copy.unused_key) > self.link.completed()
     }

@@ -9,8 +9,8 @@ use sdp_proto::wire::Mid;
 
 use super::{Engine, Failure, PROMISED_BUFFERING, would_block};
 
-/// Fewer messages than this fill no ring before the promised bytes are in it.
-const CROWD: u32 = 1024;
+/// Fewer messages than this cannot fill the sender's queue before the promised bytes are in it.
+const MANY_MESSAGES: u32 = 1024;
 
 /// Payload that is still in its receive buffers.
 #[derive(Clone, Copy, Default)]
@@ -255,8 +255,8 @@ impl Engine {
     /// Frees receive buffers for a peer that may be stalled although little is unread.
     pub fn spill_receive_buffers(&mut self) {
         self.take_arrivals();
-        let is_crowded = self.state.unread.messages >= (self.state.capacity / 4).min(CROWD);
-        if is_crowded && self.unread_len() < 2 * PROMISED_BUFFERING {
+        let holds_many = self.state.unread.messages >= (self.state.capacity / 4).min(MANY_MESSAGES);
+        if holds_many && self.unread_len() < 2 * PROMISED_BUFFERING {
             self.spill_up_to(PROMISED_BUFFERING);
         }
         self.transmit();

@@ -10,10 +10,10 @@ use sdp_proto::wire::{BSDH_LEN, Body, Flags, Header, MSeq};
 
 use super::{Engine, Failure, PROMISED_BUFFERING, State, would_block};
 
-/// What the ring has free, at least, when a stream is called writable.
+/// What a send queue that cannot grow has free, at least, when a stream is called writable.
 const WRITABLE_ROOM: usize = 128 << 10;
 
-/// Shorter payloads fill a ring with less than the promised bytes.
+/// Shorter payloads fill a send queue with less than the promised bytes.
 const TINY: usize = 64;
 
 #[derive(Clone, Copy, Default)]

@@ -371,7 +371,7 @@ impl<T> PollLoop<T> {
             Event::Notified => {}
             Event::Descriptor(GROUP, _) => {
                 let before = self.completion_events();
-                self.remote.group.queues.answer();
+                self.remote.group.queues.drain_fd();
                 self.waits.events += self.completion_events() - before;
             }
             Event::Stream(key, hung_up) => {

@@ -6,16 +6,16 @@ use loom::thread;
 
 use crate::check;
 use crate::kernel::{Bell, Futex};
-use crate::wake::{News, WakeWord};
+use crate::wake::{Change, WakeWord};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Waits {
     Spinning,
     Sleeping,
-    AtDoorbell,
+    OnEventFd,
 }
 
-const WAYS: [Waits; 3] = [Waits::Spinning, Waits::Sleeping, Waits::AtDoorbell];
+const WAYS: [Waits; 3] = [Waits::Spinning, Waits::Sleeping, Waits::OnEventFd];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Event {
@@ -32,20 +32,20 @@ struct End {
     counts: [AtomicU32; 4],
     word: WakeWord,
     futex: Futex,
-    doorbell: Bell,
+    event_fd: Bell,
 }
 
 impl End {
     /// As `ShmQueuePair::announce`, and for a local event `Waiter::wake`.
     fn bring(&self, event: Event) {
         self.counts[event as usize].fetch_add(1, Release);
-        let news = [News::MESSAGE, News::ROOM, News::ANY, News::LOCAL][event as usize];
-        let duties = self.word.announce(news).unwrap_or_default();
+        let change = [Change::MESSAGE, Change::ROOM, Change::ANY, Change::LOCAL][event as usize];
+        let duties = self.word.announce(change).unwrap_or_default();
         if duties.wake_sleepers || event == Event::Local {
             self.futex.wake_all();
         }
-        if duties.ring {
-            self.doorbell.ring();
+        if duties.notify {
+            self.event_fd.ring();
         }
     }
 
@@ -54,13 +54,13 @@ impl End {
         let has_come = || self.counts[event as usize].load(Acquire) >= count;
         loop {
             let armed = (how == Waits::Sleeping).then(|| self.word.arm_sleep(event == Event::Room));
-            if how == Waits::AtDoorbell {
-                self.word.arm_doorbell(event == Event::Room);
+            if how == Waits::OnEventFd {
+                self.word.arm_event_fd(event == Event::Room);
             }
             match armed {
                 _ if has_come() => return,
                 Some(armed) => self.futex.wait(&self.word.0, armed.0),
-                None if how == Waits::AtDoorbell => self.doorbell.await_and_drain(),
+                None if how == Waits::OnEventFd => self.event_fd.await_and_drain(),
                 None => thread::yield_now(),
             }
         }
@@ -104,7 +104,7 @@ fn every_pairing_of_ends_completes_a_request_and_its_reply() {
 
 #[test]
 fn a_waiter_that_arms_again_hears_the_next_message() {
-    for how in [Waits::Sleeping, Waits::AtDoorbell] {
+    for how in [Waits::Sleeping, Waits::OnEventFd] {
         all_wake(&[(how, Event::Message, 2)], &[&[Event::Message; 2]], 5);
     }
 }
@@ -117,8 +117,8 @@ fn two_sleepers_do_not_undo_each_others_wake_up() {
 
 #[test]
 fn a_reader_and_a_writer_both_wake() {
-    use Waits::{AtDoorbell, Sleeping};
-    for (reads, writes) in [(Sleeping, Sleeping), (Sleeping, AtDoorbell), (AtDoorbell, Sleeping)] {
+    use Waits::{OnEventFd, Sleeping};
+    for (reads, writes) in [(Sleeping, Sleeping), (Sleeping, OnEventFd), (OnEventFd, Sleeping)] {
         for events in [&[Event::Message, Event::Room], &[Event::Room, Event::Message]] {
             all_wake(&[(reads, Event::Message, 1), (writes, Event::Room, 1)], &[events], 2);
         }

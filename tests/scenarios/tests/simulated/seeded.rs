@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use sdp_scenarios::{Dice, Tally, duet, hostile, scribble, upgrade};
+use sdp_scenarios::{Choices, Coverage, hostile, scribble, two_ends, upgrade};
 
 fn chosen_seeds() -> Option<Range<u64>> {
     let text = std::env::var("SDP_SEEDS").ok()?;
@@ -11,11 +11,11 @@ fn chosen_seeds() -> Option<Range<u64>> {
     Some(first.parse().unwrap()..end.parse().unwrap())
 }
 
-fn for_seeds(usual: Range<u64>, mut scenario: impl FnMut(&mut Dice<'_>)) {
+fn for_seeds(usual: Range<u64>, mut scenario: impl FnMut(&mut Choices<'_>)) {
     let fails = |&seed: &u64| {
-        let rolls = 150 << (seed % 4);
-        let run = AssertUnwindSafe(|| scenario(&mut Dice::seeded(seed, rolls)));
-        catch_unwind(run).inspect_err(|_| eprintln!("seed {seed} of {rolls} rolls failed")).is_err()
+        let draws = 150 << (seed % 4);
+        let run = AssertUnwindSafe(|| scenario(&mut Choices::seeded(seed, draws)));
+        catch_unwind(run).inspect_err(|_| eprintln!("seed {seed} of {draws} draws failed")).is_err()
     };
     let failed: Vec<_> = chosen_seeds().unwrap_or(usual).filter(fails).take(10).collect();
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
@@ -23,26 +23,26 @@ fn for_seeds(usual: Range<u64>, mut scenario: impl FnMut(&mut Dice<'_>)) {
 
 #[test]
 fn ten_thousand_runs_deliver_the_exact_stream_and_meet_every_race() {
-    let mut tally = Tally::default();
-    for_seeds(0..10_000, |dice| duet::on_sim(dice, &mut tally));
-    println!("{tally}");
+    let mut coverage = Coverage::default();
+    for_seeds(0..10_000, |choices| two_ends::on_sim(choices, &mut coverage));
+    println!("{coverage}");
     let fallbacks = ["registration_failed", "unsuitable_read", "peer_declined", "peer_idle"];
-    let mut missing = tally.missing();
-    missing.extend(fallbacks.into_iter().filter(|reason| tally.of(reason) == 0));
+    let mut missing = coverage.missing();
+    missing.extend(fallbacks.into_iter().filter(|reason| coverage.of(reason) == 0));
     assert!(missing.is_empty() || chosen_seeds().is_some(), "these never occurred: {missing:?}");
 }
 
 #[test]
 fn runs_on_shared_memory_deliver_the_exact_stream() {
-    let mut tally = Tally::default();
-    for_seeds(0..1000, |dice| duet::on_shm(dice, &mut tally));
-    println!("{tally}");
+    let mut coverage = Coverage::default();
+    for_seeds(0..1000, |choices| two_ends::on_shm(choices, &mut coverage));
+    println!("{coverage}");
 }
 
 #[test]
 fn no_message_from_a_peer_breaks_an_engine() {
     let mut accepted = 0;
-    for_seeds(0..1500, |dice| accepted += hostile::play(dice, &mut |_| ()));
+    for_seeds(0..1500, |choices| accepted += hostile::play(choices, &mut |_| ()));
     println!("{accepted} messages were accepted");
     assert!(accepted > 5000 || chosen_seeds().is_some());
 }
@@ -50,7 +50,7 @@ fn no_message_from_a_peer_breaks_an_engine() {
 #[test]
 fn no_scribble_on_the_mapping_breaks_an_engine() {
     let mut noticed = 0;
-    for_seeds(0..1500, |dice| noticed += u32::from(scribble::play(dice)));
+    for_seeds(0..1500, |choices| noticed += u32::from(scribble::play(choices)));
     println!("{noticed} connections noticed");
     assert!(noticed > 50 || chosen_seeds().is_some());
 }
@@ -58,8 +58,8 @@ fn no_scribble_on_the_mapping_breaks_an_engine() {
 #[test]
 fn a_move_from_tcp_delivers_every_byte_or_resets() {
     let mut totals = [0; 3];
-    for_seeds(0..5000, |dice| {
-        totals.iter_mut().zip(upgrade::play(dice)).for_each(|(total, count)| *total += count);
+    for_seeds(0..5000, |choices| {
+        totals.iter_mut().zip(upgrade::play(choices)).for_each(|(total, count)| *total += count);
     });
     println!("switches, resends and rescues: {totals:?}");
     assert!(totals.iter().all(|&total| total > 50) || chosen_seeds().is_some());

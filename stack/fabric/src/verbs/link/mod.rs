@@ -37,7 +37,7 @@ pub(super) struct Link {
     completions: Completions,
     watchdog: Option<Watchdog>,
     /// The sink and the source of a probe on iWARP.
-    beacons: Option<(ibv_sge, Remote)>,
+    probe_ends: Option<(ibv_sge, Remote)>,
     id: Id,
     mtu: Option<u32>,
     max_message: usize,
@@ -66,7 +66,7 @@ impl Link {
             regions: Regions::new(device),
             completions,
             watchdog: device.iwarp.then(|| Watchdog::new(id.channel().fd())).transpose()?,
-            beacons: None,
+            probe_ends: None,
             id,
             mtu: mtu_bytes(port.active_mtu),
             max_message: port.max_msg_sz as usize,
@@ -120,8 +120,8 @@ impl Link {
     }
 
     /// Learns what to probe, and the path's MTU, which may be below the port's.
-    pub fn establish(&mut self, peers_beacon: Option<Remote>) -> io::Result<()> {
-        self.beacons = self.device.beacon()?.map(|own| own.sink).zip(peers_beacon);
+    pub fn establish(&mut self, peers_probe_region: Option<Remote>) -> io::Result<()> {
+        self.probe_ends = self.device.probe_region()?.map(|own| own.sink).zip(peers_probe_region);
         let (mut now, mut at_first) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
         // SAFETY: the queue pair is live, and both structures are writable.
         unsafe {
@@ -225,7 +225,7 @@ impl Link {
 
     /// A request that completes only when the peer's adapter has answered.
     fn probe_request(&self) -> Request {
-        match self.beacons {
+        match self.probe_ends {
             Some((sink, source)) => Request::new(IBV_WR_RDMA_READ, Some(sink)).aimed_at(source),
             None => Request::new(IBV_WR_RDMA_WRITE, None),
         }
@@ -260,7 +260,7 @@ impl Link {
         Ok(Request::new(opcode, segment).aimed_at(remote))
     }
 
-    fn answer_watchdog(&mut self) {
+    fn run_watchdog(&mut self) {
         if !self.watchdog.as_ref().is_some_and(Watchdog::ticked) {
             return;
         }

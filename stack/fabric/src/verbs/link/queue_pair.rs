@@ -218,13 +218,12 @@ impl QueuePair for Link {
     }
 
     fn event_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.completions.event_fd().map(|doorbell| doorbell.fd())
+        self.completions.channel().map(|channel| channel.fd())
     }
 
     fn drain_event_fd(&mut self) {
-        if let Some(doorbell) = self.completions.event_fd().filter(|_| !self.origin.is_inherited())
-        {
-            self.events += std::iter::from_fn(|| doorbell.take_event()).count() as u64;
+        if let Some(channel) = self.completions.channel().filter(|_| !self.origin.is_inherited()) {
+            self.events += std::iter::from_fn(|| channel.take_event()).count() as u64;
         }
     }
 
@@ -241,7 +240,7 @@ impl QueuePair for Link {
             }
         }
         if self.is_running() {
-            self.answer_watchdog();
+            self.run_watchdog();
         }
     }
 

@@ -8,7 +8,7 @@ use sdp_fabric::verbs::CompletionGroup;
 
 use super::starting_queues;
 use crate::host::{Host, Meeting, is_readable};
-use crate::rig::{A, B, PATIENCE, Rig, pattern};
+use crate::rig::{A, B, Rig, TIMEOUT, pattern};
 
 /// Connections whose B ends are members, tagged with their index.
 fn members(group: &CompletionGroup, count: u64) -> Vec<Rig> {
@@ -45,8 +45,8 @@ fn a_burst_is_one_event_and_names_its_members() {
             (0..5).for_each(|seed| rigs[index].send(A, &pattern(seed + index, 300)));
             rigs[index].settle(A);
         }
-        assert!(is_readable(&[group.fd()], PATIENCE));
-        group.answer();
+        assert!(is_readable(&[group.fd()], TIMEOUT));
+        group.drain_fd();
         assert!(!is_readable(&[group.fd()], Duration::ZERO));
         assert_eq!((ready(&group), group.events()), (busy.map(|it| it as u64).into(), round));
         for index in busy {

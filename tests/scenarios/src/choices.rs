@@ -1,34 +1,34 @@
 //! Where a scenario's choices come from.
 
 /// Choices made by a seed or by a fuzzer's input. Once the input is spent, each is the first option.
-pub struct Dice<'a>(Source<'a>);
+pub struct Choices<'a>(Source<'a>);
 
 enum Source<'a> {
-    Seed { rng: fastrand::Rng, rolls_left: usize },
+    Seed { rng: fastrand::Rng, draws_left: usize },
     Input(&'a [u8]),
 }
 
-impl<'a> Dice<'a> {
-    /// Dice that count as spent after `rolls` bytes, though they keep rolling.
-    pub fn seeded(seed: u64, rolls: usize) -> Self {
-        Self(Source::Seed { rng: fastrand::Rng::with_seed(seed), rolls_left: rolls })
+impl<'a> Choices<'a> {
+    /// Choices that count as spent after `draws` bytes, though more can be drawn.
+    pub fn seeded(seed: u64, draws: usize) -> Self {
+        Self(Source::Seed { rng: fastrand::Rng::with_seed(seed), draws_left: draws })
     }
 
-    /// Dice that follow `input`.
+    /// Choices that follow `input`.
     pub fn following(input: &'a [u8]) -> Self {
         Self(Source::Input(input))
     }
 
     /// Whether the scenario should come to its end.
     pub fn is_spent(&self) -> bool {
-        matches!(self.0, Source::Seed { rolls_left: 0, .. } | Source::Input([]))
+        matches!(self.0, Source::Seed { draws_left: 0, .. } | Source::Input([]))
     }
 
     /// Any byte.
     pub fn byte(&mut self) -> u8 {
         match &mut self.0 {
-            Source::Seed { rng, rolls_left } => {
-                *rolls_left = rolls_left.saturating_sub(1);
+            Source::Seed { rng, draws_left } => {
+                *draws_left = draws_left.saturating_sub(1);
                 rng.u8(..)
             }
             Source::Input(input) => input.split_off_first().copied().unwrap_or(0),

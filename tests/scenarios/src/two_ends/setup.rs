@@ -6,7 +6,7 @@ use sdp_fabric::sim::Model;
 use sockets_direct::policy::{PathPolicy, PathView};
 use sockets_direct::{Builder, Path, Profile};
 
-use crate::Dice;
+use crate::Choices;
 
 pub const PATHS: [Path; 4] = [Path::ReadZCopy, Path::WriteZCopy, Path::BZCopy, Path::BCopy];
 
@@ -14,8 +14,8 @@ pub const PATHS: [Path; 4] = [Path::ReadZCopy, Path::WriteZCopy, Path::BZCopy, P
 const LARGE: usize = 20_000;
 
 /// The length of a typical call. Most runs are small, because races are in the messages.
-pub fn scale(dice: &mut Dice<'_>) -> usize {
-    match dice.below(128) {
+pub fn scale(choices: &mut Choices<'_>) -> usize {
+    match choices.below(128) {
         0..96 => 200,
         96..120 => 1500,
         120..127 => LARGE,
@@ -31,42 +31,42 @@ impl PathPolicy for ByLength {
     }
 }
 
-pub fn builder(dice: &mut Dice<'_>, scale: usize) -> Builder {
+pub fn builder(choices: &mut Choices<'_>, scale: usize) -> Builder {
     let mut builder = Builder::new().experimental(true);
-    if !dice.one_in(4) {
-        builder = builder.buffer_count(dice.pick(&[3, 3, 4, 5, 6, 8, 24]));
+    if !choices.one_in(4) {
+        builder = builder.buffer_count(choices.pick(&[3, 3, 4, 5, 6, 8, 24]));
     }
     if scale < LARGE {
-        builder = builder.buffer_size((scale as u32 / dice.pick(&[3, 2, 1])).max(64));
+        builder = builder.buffer_size((scale as u32 / choices.pick(&[3, 2, 1])).max(64));
     }
     if scale <= LARGE {
-        builder = builder.bzcopy_threshold(dice.pick(&[Some(scale / 16), Some(scale), None]));
-        builder = builder.zcopy_threshold(dice.pick(&[Some(0), Some(scale / 4), Some(scale)]));
+        builder = builder.bzcopy_threshold(choices.pick(&[Some(scale / 16), Some(scale), None]));
+        builder = builder.zcopy_threshold(choices.pick(&[Some(0), Some(scale / 4), Some(scale)]));
     }
-    if dice.one_in(8) {
+    if choices.one_in(8) {
         builder = builder.keepalive(Some(Duration::from_millis(50)));
     }
-    match dice.below(12) {
+    match choices.below(12) {
         0..6 => builder.path(Path::Auto),
         6 => builder.path_policy(ByLength),
         7 => builder.profile(Profile::Legacy),
         8 => builder.path(Path::WriteZCopy),
-        _ => builder.path(dice.pick(&PATHS)),
+        _ => builder.path(choices.pick(&PATHS)),
     }
 }
 
-pub fn model(dice: &mut Dice<'_>) -> Model {
+pub fn model(choices: &mut Choices<'_>) -> Model {
     let mut model = Model::default();
-    model.jitter = Duration::from_micros(dice.pick(&[0, 1, 20]));
-    model.register_call_cost = Duration::from_micros(dice.pick(&[0, 10]));
-    model.registration_failure = dice.pick(&[0.0, 0.0, 0.0, 0.2]);
-    model.spurious_busy = dice.pick(&[0.0, 0.0, 0.2]);
-    model.send_queue_depth = dice.pick(&[128, 128, 4, 1]);
-    model.send_queue_bytes = dice.pick(&[4 << 20, 4 << 20, 5000]);
-    model.connector_sends_first = dice.one_in(4);
-    model.deferred_invalidation = !dice.one_in(3);
+    model.jitter = Duration::from_micros(choices.pick(&[0, 1, 20]));
+    model.register_call_cost = Duration::from_micros(choices.pick(&[0, 10]));
+    model.registration_failure = choices.pick(&[0.0, 0.0, 0.0, 0.2]);
+    model.spurious_busy = choices.pick(&[0.0, 0.0, 0.2]);
+    model.send_queue_depth = choices.pick(&[128, 128, 4, 1]);
+    model.send_queue_bytes = choices.pick(&[4 << 20, 4 << 20, 5000]);
+    model.connector_sends_first = choices.one_in(4);
+    model.deferred_invalidation = !choices.one_in(3);
     // Half of the runs are on a plain adapter, a quarter have all that shm has, and the rest a mix.
-    let draw = dice.byte();
+    let draw = choices.byte();
     let bits = [0, 0, u8::MAX, draw][usize::from(draw >> 6)];
     let has = |bit: u8| bits >> bit & 1 == 1;
     (model.durable_sends, model.synchronous_rdma, model.fast_path) = (has(0), has(1), has(2));

@@ -66,7 +66,7 @@ occurrences! {
 
 /// Counts, by name.
 #[derive(Default)]
-pub struct Tally(BTreeMap<&'static str, u64>);
+pub struct Coverage(BTreeMap<&'static str, u64>);
 
 /// What one end's messages say about it.
 #[derive(Default)]
@@ -85,7 +85,7 @@ struct Wire {
     stopped: bool,
 }
 
-impl Tally {
+impl Coverage {
     /// Adds to one count.
     pub fn add(&mut self, name: &'static str, times: u64) {
         *self.0.entry(name).or_default() += times;
@@ -214,7 +214,7 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Coverage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|(name, count)| writeln!(f, "{count:>9}  {name}"))
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use sockets_direct::Readiness;
 
-use crate::{Dice, Entry, Rig, Tally};
+use crate::{Choices, Coverage, Entry, Rig};
 use party::{Habits, Party};
 
 /// Arbitrary pauses end here, before a closed connection gives up on its peer.
@@ -22,7 +22,7 @@ const IDLE_ROUNDS: u32 = 6;
 /// Far above the reads that the longest stream needs.
 const BUSY_ROUNDS: u32 = 10_000;
 
-struct Duet {
+struct TwoEnds {
     // Dropped before the parties, whose memory its engines may hold.
     rig: Rig,
     parties: [Party; 2],
@@ -30,51 +30,52 @@ struct Duet {
 }
 
 /// Plays one connection on the simulator, from its handshake to its end.
-pub fn on_sim(dice: &mut Dice<'_>, tally: &mut Tally) {
-    let scale = setup::scale(dice);
-    let builders = [setup::builder(dice, scale), setup::builder(dice, scale)];
-    let rig = Rig::simulated(dice.byte().into(), setup::model(dice), builders.each_ref());
-    play(rig, scale, dice, tally);
+pub fn on_sim(choices: &mut Choices<'_>, coverage: &mut Coverage) {
+    let scale = setup::scale(choices);
+    let builders = [setup::builder(choices, scale), setup::builder(choices, scale)];
+    let rig = Rig::simulated(choices.byte().into(), setup::model(choices), builders.each_ref());
+    play(rig, scale, choices, coverage);
 }
 
 /// As [`on_sim`], on shared memory, where RDMA is done at once.
-pub fn on_shm(dice: &mut Dice<'_>, tally: &mut Tally) {
-    let scale = setup::scale(dice);
-    let builders = [setup::builder(dice, scale), setup::builder(dice, scale)];
-    play(Rig::shared(builders.each_ref(), dice.one_in(2)), scale, dice, tally);
+pub fn on_shm(choices: &mut Choices<'_>, coverage: &mut Coverage) {
+    let scale = setup::scale(choices);
+    let builders = [setup::builder(choices, scale), setup::builder(choices, scale)];
+    play(Rig::shared(builders.each_ref(), choices.one_in(2)), scale, choices, coverage);
 }
 
 /// Mostly [`on_sim`], which is the faster, and now and then [`on_shm`].
-pub fn on_either(dice: &mut Dice<'_>, tally: &mut Tally) {
-    if dice.one_in(8) { on_shm(dice, tally) } else { on_sim(dice, tally) }
+pub fn on_either(choices: &mut Choices<'_>, coverage: &mut Coverage) {
+    if choices.one_in(8) { on_shm(choices, coverage) } else { on_sim(choices, coverage) }
 }
 
-pub(crate) fn play(mut rig: Rig, scale: usize, dice: &mut Dice<'_>, tally: &mut Tally) {
-    if dice.one_in(4) {
-        rig.approach_wrap(1 + dice.below(20) as u32);
+pub(crate) fn play(mut rig: Rig, scale: usize, choices: &mut Choices<'_>, coverage: &mut Coverage) {
+    if choices.one_in(4) {
+        rig.approach_wrap(1 + choices.below(20) as u32);
     }
-    let parties = [0, 1].map(|side| Party::new(side, rig.log.clone(), Habits::roll(dice, scale)));
+    let parties =
+        [0, 1].map(|side| Party::new(side, rig.log.clone(), Habits::draw(choices, scale)));
     parties.iter().zip(&mut rig.engines).for_each(|(party, engine)| party.prepare(engine));
-    let mut duet = Duet { rig, parties, now: Duration::ZERO };
-    let haste = dice.pick(&[2, 3, 6]);
-    while !dice.is_spent() {
-        duet.take_turn(dice, haste);
+    let mut two_ends = TwoEnds { rig, parties, now: Duration::ZERO };
+    let haste = choices.pick(&[2, 3, 6]);
+    while !choices.is_spent() {
+        two_ends.take_turn(choices, haste);
     }
-    duet.drain();
-    duet.close(dice);
-    duet.judge(tally);
+    two_ends.drain();
+    two_ends.close(choices);
+    two_ends.judge(coverage);
 }
 
-impl Duet {
-    fn take_turn(&mut self, dice: &mut Dice<'_>, haste: usize) {
-        let side = dice.below(2);
+impl TwoEnds {
+    fn take_turn(&mut self, choices: &mut Choices<'_>, haste: usize) {
+        let side = choices.below(2);
         let engine = &mut self.rig.engines[side];
-        if !dice.one_in(haste) {
-            return self.parties[side].act(engine, dice);
+        if !choices.one_in(haste) {
+            return self.parties[side].act(engine, choices);
         }
-        match dice.below(32) {
+        match choices.below(32) {
             0..6 => engine.progress(),
-            6..18 => drop(self.rig.step(1 + dice.below(24))),
+            6..18 => drop(self.rig.step(1 + choices.below(24))),
             18..26 => drop(self.rig.settle()),
             26 | 27 => drop(engine.tick(self.now)),
             28 | 29 => self.pause(side, Duration::from_millis(60)),
@@ -169,16 +170,16 @@ impl Duet {
         }
     }
 
-    fn close(&mut self, dice: &mut Dice<'_>) {
-        let first = dice.below(2);
+    fn close(&mut self, choices: &mut Choices<'_>) {
+        let first = choices.below(2);
         for side in [first, 1 - first] {
             self.parties[side].shut_down(&mut self.rig.engines[side]);
-            self.rig.step(dice.below(8));
+            self.rig.step(choices.below(8));
         }
         self.drain();
         for side in [first, 1 - first] {
             self.parties[side].leave(&mut self.rig.engines[side]);
-            self.rig.step(dice.below(32));
+            self.rig.step(choices.below(32));
         }
         self.rig.settle();
     }

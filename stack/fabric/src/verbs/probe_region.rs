@@ -16,13 +16,13 @@ use crate::Remote;
 const MARK: [u8; 4] = *b"prb1";
 
 /// Two bytes that mean nothing: peers may read the one, and their answers land in the other.
-pub(super) struct Beacon {
+pub(super) struct ProbeRegion {
     _regions: [Registration; 2],
     source: Remote,
     pub sink: ibv_sge,
 }
 
-impl Beacon {
+impl ProbeRegion {
     pub fn new(device: &Device) -> io::Result<Self> {
         let register = |access| {
             let byte = NonNull::from(vec![0u8].leak());

@@ -29,7 +29,7 @@ enum Place {
     Listen(Vec<Box<dyn Listener>>),
 }
 
-pub(super) struct Meeting {
+pub(super) struct Connected {
     pub established: Established,
     pub is_connector: bool,
     /// The Bufs of the script's own greeting.
@@ -65,7 +65,7 @@ impl Venue {
         }
     }
 
-    pub(super) fn meet(&mut self, draft: &Draft, patience: Duration) -> io::Result<Meeting> {
+    pub(super) fn establish(&mut self, draft: &Draft, timeout: Duration) -> io::Result<Connected> {
         let is_connector = matches!(self.0, Place::Connect { .. });
         let mid = if is_connector { Mid::HELLO } else { Mid::HELLO_ACK };
         let sample = greeting(mid, draft, self.address());
@@ -79,15 +79,15 @@ impl Venue {
             }
             Place::Listen(listeners) => next_connector(listeners)?,
         };
-        let established = finish(handshake, Some((&queues, &sample)), patience)?;
-        Ok(Meeting { established, is_connector, bufs })
+        let established = finish(handshake, Some((&queues, &sample)), timeout)?;
+        Ok(Connected { established, is_connector, bufs })
     }
 
-    pub(super) fn refuse(&mut self, patience: Duration) -> io::Result<()> {
+    pub(super) fn refuse(&mut self, timeout: Duration) -> io::Result<()> {
         let Place::Listen(listeners) = &mut self.0 else {
             return Err(io::Error::other("only a script that listens can refuse"));
         };
-        match finish(next_connector(listeners)?, None, patience) {
+        match finish(next_connector(listeners)?, None, timeout) {
             Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => Err(error),
             _ => Ok(()),
         }
@@ -109,9 +109,9 @@ fn next_connector(listeners: &mut [Box<dyn Listener>]) -> io::Result<Box<dyn Han
 fn finish(
     mut handshake: Box<dyn Handshake>,
     answer: Option<(&QueueConfig, &[u8])>,
-    patience: Duration,
+    timeout: Duration,
 ) -> io::Result<Established> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     while Instant::now() < deadline {
         match handshake.poll()? {
             Step::Established(established) => return Ok(established),
@@ -123,7 +123,7 @@ fn finish(
             Step::Pending => drop(wait(&[handshake.fd()], deadline)),
         }
     }
-    Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {patience:?}")))
+    Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {timeout:?}")))
 }
 
 fn greeting(mid: Mid, draft: &Draft, local: SocketAddr) -> Vec<u8> {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use sdp_fabric::{Fault, HEAD_LEN, QueuePair, Work};
 
 use crate::host::{Host, is_readable};
-use crate::rig::{A, B, Fabric, PATIENCE, Rig};
+use crate::rig::{A, B, Fabric, Rig, TIMEOUT};
 
-fn is_ringing(end: &dyn QueuePair, limit: Duration) -> bool {
+fn is_notified(end: &dyn QueuePair, limit: Duration) -> bool {
     let fds: Vec<_> = end.event_fd().into_iter().chain(end.cm_event_fd()).collect();
     is_readable(&fds, limit)
 }
@@ -24,7 +24,7 @@ fn sleep_until<T>(
         if let Some(value) = check(end) {
             return value;
         }
-        assert!(is_ringing(end, PATIENCE), "the doorbell did not ring");
+        assert!(is_notified(end, TIMEOUT), "no notification came");
         end.drain_event_fd();
         end.drain_cm_events();
     }
@@ -36,27 +36,27 @@ fn arm_idle(rig: &mut Rig, at: usize) {
     assert_eq!(rig.ends[at].poll_receive(&mut [0; HEAD_LEN]), Ok(None));
 }
 
-pub fn a_message_rings_an_armed_end(host: &Host) {
+pub fn a_message_notifies_an_armed_end(host: &Host) {
     let mut rig = host.pair(8, 256);
-    for is_brief in [false, true, false] {
+    for is_control in [false, true, false] {
         arm_idle(&mut rig, B);
-        assert!(!is_ringing(&*rig.ends[B], Duration::from_millis(10)));
+        assert!(!is_notified(&*rig.ends[B], Duration::from_millis(10)));
         let sender = &mut rig.ends[A];
-        if is_brief {
-            assert!(sender.send_control(b"ring"));
+        if is_control {
+            assert!(sender.send_control(b"ping"));
         } else {
             assert_eq!(sender.send_room(4), 4);
-            sender.send(b"ring", &[]);
+            sender.send(b"ping", &[]);
         }
         sender.flush();
-        assert!(is_ringing(&*rig.ends[B], PATIENCE));
+        assert!(is_notified(&*rig.ends[B], TIMEOUT));
         rig.ends[B].drain_event_fd();
-        assert!(!is_ringing(&*rig.ends[B], Duration::ZERO));
-        assert_eq!(rig.discard(B), b"ring");
+        assert!(!is_notified(&*rig.ends[B], Duration::ZERO));
+        assert_eq!(rig.discard(B), b"ping");
     }
 }
 
-pub fn a_ticket_rings_an_armed_end(host: &Host) {
+pub fn a_ticket_notifies_an_armed_end(host: &Host) {
     let mut rig = host.pair(4, 256);
     let mut tickets = Vec::new();
     for _ in 0..20 {
@@ -67,7 +67,7 @@ pub fn a_ticket_rings_an_armed_end(host: &Host) {
     assert!(tickets.is_sorted());
 }
 
-pub fn room_rings_an_end_that_asked(host: &Host) {
+pub fn room_notifies_an_end_that_asked(host: &Host) {
     const COUNT: usize = 200;
     const SIZE: usize = 32768;
     let Rig { ends: [mut sender, mut receiver], .. } = host.pair(COUNT as u32, SIZE as u32);
@@ -102,7 +102,7 @@ pub fn a_disconnect_wakes_a_sleeper(host: &Host) {
         let mut rig = host.pair(4, 256);
         arm_idle(&mut rig, sleeper);
         rig.ends[leaver].disconnect();
-        assert!(is_ringing(&*rig.ends[sleeper], PATIENCE));
+        assert!(is_notified(&*rig.ends[sleeper], TIMEOUT));
         let fault = sleep_until(&mut *rig.ends[sleeper], false, |end| {
             end.poll_receive(&mut [0; HEAD_LEN]).err()
         });
@@ -115,5 +115,5 @@ pub fn an_explicit_notification_needs_no_arming(host: &Host) {
     let is_offered = rig.ends[A].properties().capabilities.explicit_notification;
     rig.ends[B].drain_event_fd();
     rig.ends[A].notify_peer();
-    assert_eq!(is_ringing(&*rig.ends[B], Duration::ZERO), is_offered);
+    assert_eq!(is_notified(&*rig.ends[B], Duration::ZERO), is_offered);
 }

@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 
 use sdp_fabric::{Fault, sim};
 
-use super::Duet;
+use super::TwoEnds;
 use super::party::Party;
 use super::writer::URGENT;
-use crate::{Entry, Tally};
+use crate::{Coverage, Entry};
 
 /// How many bytes of `written` are still to come, if `read` is its start. Unless urgent bytes are
 /// inline, each may be missing: only one that a later one replaced before it was reached stays.
@@ -72,7 +72,7 @@ fn judge_stream(from: &Party, to: &Party) {
     assert!(from.writer.experiments.starts_with(&to.reader.experiments), "wrong experiments");
 }
 
-impl Duet {
+impl TwoEnds {
     /// At rest, with both applications reading, nothing that was written may be unread.
     pub(super) fn assert_caught_up(&self) {
         let [first, second] = &self.parties;
@@ -83,7 +83,7 @@ impl Duet {
         }
     }
 
-    pub(super) fn judge(self, tally: &mut Tally) {
+    pub(super) fn judge(self, coverage: &mut Coverage) {
         let [first, second] = &self.parties;
         let is_reset = was_rude(first, second) || was_rude(second, first);
         for (party, peer) in [(first, second), (second, first)] {
@@ -102,19 +102,19 @@ impl Duet {
                 assert_eq!(party.reader.experiments, peer.writer.experiments);
             }
         }
-        tally.add(if is_reset { "runs: reset" } else { "runs: graceful" }, 1);
+        coverage.add(if is_reset { "runs: reset" } else { "runs: graceful" }, 1);
 
         let entries = self.rig.log.entries();
         for (_, entry) in &entries {
             let is_fault = matches!(entry, Entry::Stopped(fault) if *fault != Fault::Disconnected);
             assert!(!is_fault, "the fabric refused something: {entry:?}");
         }
-        tally.add_log(&entries);
+        coverage.add_log(&entries);
         for engine in &self.rig.engines {
             assert!(engine.is_over() && !engine.owes(), "a closed connection lingers");
             let stats = engine.stats();
             assert_eq!(stats.costs.live_regions, 0, "a registration was left");
-            stats.fallbacks.by_reason().for_each(|(reason, count)| tally.add(reason, count));
+            stats.fallbacks.by_reason().for_each(|(reason, count)| coverage.add(reason, count));
         }
         if let Some(world) = self.rig.world.clone() {
             drop(self);

@@ -8,7 +8,7 @@ use sockets_direct::engine::{Engine, Fast, ReadCall};
 
 use super::party::Party;
 use super::writer::POISON;
-use crate::{Dice, tally};
+use crate::{Choices, coverage};
 
 const MOST_POSTED: usize = 10;
 
@@ -57,16 +57,16 @@ impl Party {
         self.outcome(call, read);
     }
 
-    pub(super) fn read(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
+    pub(super) fn read(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
         if self.reader.posted > 0 {
             return self.take_received(engine);
         }
-        let len = dice.length(self.habits.scale);
+        let len = choices.length(self.habits.scale);
         self.start_read(engine, len, false);
     }
 
-    pub(super) fn read_by_loan(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
-        let len = dice.length(self.habits.scale);
+    pub(super) fn read_by_loan(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
+        let len = choices.length(self.habits.scale);
         self.read_blocking(engine, len);
     }
 
@@ -92,7 +92,7 @@ impl Party {
         self.poll_read(engine, call, memory);
         let is_at_once =
             engine.stats().received.read_zcopy > before.0 && self.log.posted_read_since(before.1);
-        self.note_branch(is_at_once && !may_block, tally::FETCHED_AT_ONCE);
+        self.note_branch(is_at_once && !may_block, coverage::FETCHED_AT_ONCE);
     }
 
     /// A call that waits with nothing lent is dropped, as if it had timed out.
@@ -112,8 +112,8 @@ impl Party {
         }
     }
 
-    pub(super) fn peek(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
-        let mut memory = vec![POISON; dice.length(self.habits.scale)];
+    pub(super) fn peek(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
+        let mut memory = vec![POISON; choices.length(self.habits.scale)];
         if self.reader.posted == 0
             && let Some(len) = self.outcome(("peek", memory.len()), engine.peek(&mut memory))
         {
@@ -122,9 +122,10 @@ impl Party {
         }
     }
 
-    pub(super) fn post_receive(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
+    pub(super) fn post_receive(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
         // Only a buffer that holds any Data message is advertised.
-        let len = dice.length(self.habits.scale) + dice.pick(&[1, 1, 1, 0]) * self.habits.scale;
+        let len =
+            choices.length(self.habits.scale) + choices.pick(&[1, 1, 1, 0]) * self.habits.scale;
         // It is refused while plain reads are using ZCopy.
         if self.reader.posted < MOST_POSTED
             && engine.allocate(len).and_then(|buffer| engine.post_receive(buffer)).is_ok()
@@ -149,7 +150,7 @@ impl Party {
         }
     }
 
-    pub(super) fn read_urgent(&mut self, engine: &mut Engine, _: &mut Dice<'_>) {
+    pub(super) fn read_urgent(&mut self, engine: &mut Engine, _: &mut Choices<'_>) {
         self.reader.urgent.extend(engine.read_urgent(true));
     }
 

@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use sdp_scenarios::{Dice, Tally, duet};
+use sdp_scenarios::{Choices, Coverage, two_ends};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    duet::on_either(&mut Dice::following(input), &mut Tally::default());
+    two_ends::on_either(&mut Choices::following(input), &mut Coverage::default());
 });

@@ -10,7 +10,7 @@ use sockets_direct::engine::{Engine, Fast, WriteCall};
 
 use super::party::Party;
 use super::setup::PATHS;
-use crate::{Dice, Entry, tally};
+use crate::{Choices, Entry, coverage};
 
 /// Ordinary bytes are below this, and urgent ones are not.
 pub const URGENT: u8 = 0x80;
@@ -65,9 +65,9 @@ impl Writer {
 
 impl Party {
     /// The bytes for the next call, unless the stream is shut.
-    fn fresh_bytes(&self, dice: &mut Dice<'_>) -> Option<&'static [u8]> {
+    fn fresh_bytes(&self, choices: &mut Choices<'_>) -> Option<&'static [u8]> {
         let start = self.writer.pieces.len() * 7919 % 100_000;
-        (!self.writer.shut).then(|| &ORDINARY[start..][..dice.length(self.habits.scale)])
+        (!self.writer.shut).then(|| &ORDINARY[start..][..choices.length(self.habits.scale)])
     }
 
     /// True if the fast path took the bytes.
@@ -78,8 +78,8 @@ impl Party {
         true
     }
 
-    pub(super) fn write(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
-        let Some(bytes) = self.fresh_bytes(dice) else { return };
+    pub(super) fn write(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
+        let Some(bytes) = self.fresh_bytes(choices) else { return };
         if self.write_fast(engine, bytes) {
             return;
         }
@@ -89,8 +89,11 @@ impl Party {
             written.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         // An end that stages bytes has some staged whenever it refuses more.
         if would_block && engine.queues().1 == 0 && !self.writer.is_waiting() {
-            self.note_branch(true, tally::NOT_STAGED);
-            self.note_branch(!engine.readiness().contains(Readiness::WRITE), tally::NOT_WRITABLE);
+            self.note_branch(true, coverage::NOT_STAGED);
+            self.note_branch(
+                !engine.readiness().contains(Readiness::WRITE),
+                coverage::NOT_WRITABLE,
+            );
             engine.notify_peer();
         }
         if let Some(len) = self.outcome(("write", bytes.len()), written) {
@@ -99,15 +102,15 @@ impl Party {
         }
     }
 
-    pub(super) fn write_blocking(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
+    pub(super) fn write_blocking(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
         self.resume_write(engine);
-        let Some(bytes) = self.fresh_bytes(dice).filter(|_| !self.writer.is_blocked()) else {
+        let Some(bytes) = self.fresh_bytes(choices).filter(|_| !self.writer.is_blocked()) else {
             return;
         };
-        let path = match dice.below(6) {
+        let path = match choices.below(6) {
             0..3 => None,
             3 | 4 => Some(PATHS[0]),
-            _ => Some(dice.pick(&PATHS)),
+            _ => Some(choices.pick(&PATHS)),
         };
         if path.is_none() && self.write_fast(engine, bytes) {
             return;
@@ -125,7 +128,7 @@ impl Party {
     }
 
     /// A signal ends writes of even length, and a timeout the others.
-    pub fn interrupt_write(&mut self, engine: &mut Engine, _: &mut Dice<'_>) {
+    pub fn interrupt_write(&mut self, engine: &mut Engine, _: &mut Choices<'_>) {
         let Some(BlockedWrite { call, bytes, .. }) = &mut self.writer.blocked else { return };
         let kind = [ErrorKind::Interrupted, ErrorKind::WouldBlock][bytes.len() % 2];
         self.log.note(self.side, Entry::Call("interrupt", bytes.len()));
@@ -169,12 +172,12 @@ impl Party {
         self.outcome(("blocking write", bytes.len()), written);
     }
 
-    pub(super) fn post_send(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
+    pub(super) fn post_send(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
         self.take_sent(engine);
         let has_room = self.writer.posted.len() < MOST_POSTED;
-        let Some(bytes) = self.fresh_bytes(dice).filter(|_| has_room) else { return };
-        let Ok(mut buffer) = engine.allocate(bytes.len() + dice.below(2)) else { return };
-        let bytes = if dice.one_in(32) { &[] } else { bytes };
+        let Some(bytes) = self.fresh_bytes(choices).filter(|_| has_room) else { return };
+        let Ok(mut buffer) = engine.allocate(bytes.len() + choices.below(2)) else { return };
+        let bytes = if choices.one_in(32) { &[] } else { bytes };
         buffer.write_at(0, bytes);
         let (memory, posted) = (buffer.as_ptr(), engine.post_send(buffer, bytes.len()));
         if self.outcome(("post_send", bytes.len()), posted.map(|()| 0)).is_some() {
@@ -202,7 +205,7 @@ impl Party {
         }
     }
 
-    pub(super) fn write_urgent(&mut self, engine: &mut Engine, _: &mut Dice<'_>) {
+    pub(super) fn write_urgent(&mut self, engine: &mut Engine, _: &mut Choices<'_>) {
         let count = self.writer.urgent.len();
         let Some(byte) = URGENT_BYTES.get(count..=count).filter(|_| !self.writer.shut) else {
             return;
@@ -213,9 +216,9 @@ impl Party {
         }
     }
 
-    pub(super) fn write_experiment(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
-        let Some(bytes) = self.fresh_bytes(dice) else { return };
-        let (mid, payload) = (0x40 + dice.byte() % 0x40, &bytes[..bytes.len() % 48]);
+    pub(super) fn write_experiment(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
+        let Some(bytes) = self.fresh_bytes(choices) else { return };
+        let (mid, payload) = (0x40 + choices.byte() % 0x40, &bytes[..bytes.len() % 48]);
         let outcome = engine.write_experimental(mid, payload).map(|()| 0);
         if self.outcome(("write_experimental", payload.len()), outcome).is_some() {
             self.writer.experiments.push((mid, payload.to_vec()));

@@ -6,9 +6,9 @@ use sockets_direct::engine::Engine;
 
 use super::reader::Reader;
 use super::writer::Writer;
-use crate::{Dice, Entry, Log, tally};
+use crate::{Choices, Entry, Log, coverage};
 
-type Action = fn(&mut Party, &mut Engine, &mut Dice<'_>);
+type Action = fn(&mut Party, &mut Engine, &mut Choices<'_>);
 
 /// Each thing that an application can do, and the weights that a run may give it. A run leaves
 /// many out, so that the rest come in long enough streaks to change modes and fill queues.
@@ -42,10 +42,10 @@ pub struct Habits {
 }
 
 impl Habits {
-    pub fn roll(dice: &mut Dice<'_>, scale: usize) -> Self {
-        let weighted = |index: usize| std::iter::repeat_n(index, dice.pick(ACTIONS[index].1));
+    pub fn draw(choices: &mut Choices<'_>, scale: usize) -> Self {
+        let weighted = |index: usize| std::iter::repeat_n(index, choices.pick(ACTIONS[index].1));
         let actions = (0..ACTIONS.len()).flat_map(weighted).collect();
-        Self { scale, actions, urgent_inline: dice.one_in(2) }
+        Self { scale, actions, urgent_inline: choices.one_in(2) }
     }
 }
 
@@ -75,10 +75,10 @@ impl Party {
         engine.set_urgent_inline(self.habits.urgent_inline);
     }
 
-    pub fn act(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
-        let (action, _) = ACTIONS[dice.pick(&self.habits.actions)];
+    pub fn act(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
+        let (action, _) = ACTIONS[choices.pick(&self.habits.actions)];
         if !self.abandoned {
-            action(self, engine, dice);
+            action(self, engine, choices);
         }
     }
 
@@ -131,8 +131,8 @@ impl Party {
         !self.abandoned && (self.writer.is_waiting() || self.reader.has_loan())
     }
 
-    fn end_somehow(&mut self, engine: &mut Engine, dice: &mut Dice<'_>) {
-        match dice.below(12) {
+    fn end_somehow(&mut self, engine: &mut Engine, choices: &mut Choices<'_>) {
+        match choices.below(12) {
             0..4 => self.shut_down(engine),
             4 | 5 => self.abandon(engine),
             6 => {
@@ -176,7 +176,7 @@ impl Party {
                 .disconn_sent()
                 .is_some_and(|mseq| !protocol.credits().is_acked(mseq));
             let has_left = !was_over && engine.is_over() && self.log.has_left(self.side);
-            self.note_branch(has_left && is_unacked && !self.aborted, tally::LEFT_EARLY);
+            self.note_branch(has_left && is_unacked && !self.aborted, coverage::LEFT_EARLY);
         }
     }
 
