@@ -9,19 +9,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sdp_fabric::Kind;
-use sdp_fabric::capture::Recorder;
 
 use crate::capture::Capture;
+use crate::config::{Config, Overrides};
 use crate::connection::Connection;
 use crate::engine::{Tuning, misuse};
 use crate::environment::{self as env, fill};
 use crate::group::Group;
+use crate::listener::SdpListener;
 use crate::policy::{CreditPolicy, PathPolicy};
 use crate::poll::Remote;
-use crate::{Path, Profile, RecvPoll, SdpListener, SdpStream, Transport};
+use crate::settings::{Path, Profile, RecvPoll, Transport};
+use crate::stream::SdpStream;
 
 const BUFFER_COUNTS: RangeInclusive<u32> = sdp_proto::MIN_BUFFER_COUNT..=u16::MAX as u32;
 const BUFFER_SIZES: RangeInclusive<u32> = 64..=1 << 20;
+const DEFAULT_BACKLOG: u32 = 128;
+const DEFAULT_CLAIM_TIMEOUT: Duration = Duration::from_millis(5);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Settings for new listeners and streams. A listener's streams get the listener's settings.
@@ -41,36 +45,26 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Builder {
-    pub(crate) transport: Option<Transport>,
-    pub(crate) source: Option<IpAddr>,
-    pub(crate) recv_poll: Option<RecvPoll>,
-    pub(crate) backlog: Option<u32>,
-    pub(crate) only_v6: Option<bool>,
-    pub(crate) inheritable: Option<bool>,
-    pub(crate) exit_flush: Option<bool>,
-    pub(crate) rendezvous: Option<String>,
-    pub(crate) groups: Vec<Arc<Group>>,
-    /// Opened when a listener or a stream is made.
-    pub(crate) recorder: Option<Recorder>,
+    transport: Option<Transport>,
+    source: Option<IpAddr>,
+    recv_poll: Option<RecvPoll>,
+    claim_timeout: Option<Duration>,
+    backlog: Option<u32>,
+    only_v6: Option<bool>,
+    inheritable: Option<bool>,
+    exit_flush: Option<bool>,
+    rendezvous: Option<String>,
+    groups: Vec<Arc<Group>>,
     capture: Capture,
-    buffer_count: Option<u32>,
-    buffer_size: Option<u32>,
-    path: Option<Path>,
-    bzcopy_threshold: Option<Option<usize>>,
-    zcopy_threshold: Option<Option<usize>>,
-    profile: Option<Profile>,
-    keepalive: Option<Option<Duration>>,
-    cancel_timeout: Option<Duration>,
-    experimental: Option<bool>,
-    credit_policy: Option<Arc<dyn CreditPolicy>>,
-    path_policy: Option<Arc<dyn PathPolicy>>,
+    overrides: Overrides,
 }
 
 macro_rules! setters {
-    ($($(#[$doc:meta])* $name:ident: $type:ty;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident $(in $part:ident)?: $type:ty;)*) => {$(
         $(#[$doc])*
-        pub fn $name(self, $name: $type) -> Self {
-            Self { $name: Some($name), ..self }
+        pub fn $name(mut self, $name: $type) -> Self {
+            self$(.$part)?.$name = Some($name);
+            self
         }
     )*};
 }
@@ -88,6 +82,9 @@ impl Builder {
         source: IpAddr;
         /// How long blocking calls spin. `SDP_RECV_POLL`.
         recv_poll: RecvPoll;
+        /// How long an event is left to the application's poller or sleeping thread, before the
+        /// background thread handles it and counts a timer rescue. The default is 5 ms.
+        claim_timeout: Duration;
         /// Connections that may wait for `accept`; later ones wait to connect. The default is 128.
         backlog: u32;
         /// As IPV6_V6ONLY: a listener on `[::]` leaves IPv4 connectors to another one.
@@ -102,34 +99,36 @@ impl Builder {
         /// user can take or dial any name.
         rendezvous: String;
         /// A fixed number of receive buffers, at least 3. `SDP_BUFFER_COUNT`.
-        buffer_count: u32;
+        buffer_count in overrides: u32;
         /// A fixed size of receive buffers, header included: 64 bytes to 1 MiB. `SDP_BUFFER_SIZE`.
-        buffer_size: u32;
+        buffer_size in overrides: u32;
         /// One data path for every write. For Write ZCopy, set it at both ends. `SDP_PATH`.
-        path: Path;
+        path in overrides: Path;
         /// Larger writes use BZCopy; `None` is never. `SDP_BZCOPY_THRESHOLD`.
-        bzcopy_threshold: Option<usize>;
+        bzcopy_threshold in overrides: Option<usize>;
         /// Larger writes use ZCopy; `None` is never. `SDP_ZCOPY_THRESHOLD`.
-        zcopy_threshold: Option<usize>;
+        zcopy_threshold in overrides: Option<usize>;
         /// Which messages may be sent. `SDP_PROFILE`.
-        profile: Profile;
+        profile in overrides: Profile;
         /// Probes the peer after this long without traffic. `SDP_KEEPALIVE`.
-        keepalive: Option<Duration>;
+        keepalive in overrides: Option<Duration>;
         /// How long a peer may leave a SrcAvailCancel unanswered before the connection is reset.
         /// The default is 60 s. `SDP_CANCEL_TIMEOUT`.
-        cancel_timeout: Duration;
+        cancel_timeout in overrides: Duration;
         /// Whether messages with experimental MIDs are accepted. Otherwise they end the connection.
-        experimental: bool;
+        experimental in overrides: bool;
     }
 
     /// Replaces the rule for credit updates.
-    pub fn credit_policy(self, policy: impl CreditPolicy + 'static) -> Self {
-        Self { credit_policy: Some(Arc::new(policy)), ..self }
+    pub fn credit_policy(mut self, policy: impl CreditPolicy + 'static) -> Self {
+        self.overrides.credit_policy = Some(Arc::new(policy));
+        self
     }
 
     /// Replaces the choice of data path.
-    pub fn path_policy(self, policy: impl PathPolicy + 'static) -> Self {
-        Self { path_policy: Some(Arc::new(policy)), ..self }
+    pub fn path_policy(mut self, policy: impl PathPolicy + 'static) -> Self {
+        self.overrides.path_policy = Some(Arc::new(policy));
+        self
     }
 
     /// Records connections in this pcapng file, which Wireshark decodes as SDP. `SDP_CAPTURE`.
@@ -157,14 +156,14 @@ impl Builder {
 
     /// Listens on the first of the addresses that can be bound.
     pub fn bind(&self, addresses: impl ToSocketAddrs) -> io::Result<SdpListener> {
-        let settings = self.resolved()?;
-        first_success(addresses, |address| SdpListener::open(address, settings.clone()))
+        let config = self.resolved()?;
+        first_success(addresses, |address| SdpListener::open(address, config.clone()))
     }
 
     /// Connects to the first of the addresses that answers within 30 s.
     pub fn connect(&self, addresses: impl ToSocketAddrs) -> io::Result<SdpStream> {
-        let settings = self.resolved()?;
-        first_success(addresses, |address| Connection::connect(address, &settings, CONNECT_TIMEOUT))
+        let config = self.resolved()?;
+        first_success(addresses, |address| Connection::connect(address, &config, CONNECT_TIMEOUT)).map(SdpStream::new)
     }
 
     /// Connects, or gives `TimedOut`.
@@ -176,83 +175,92 @@ impl Builder {
         if timeout.is_zero() {
             return Err(misuse("cannot set a 0 duration timeout"));
         }
-        Connection::connect(*address, &*self.resolved()?, timeout)
+        Connection::connect(*address, &*self.resolved()?, timeout).map(SdpStream::new)
     }
 
     /// Starts to connect, and returns a non-blocking stream. It becomes writable when the attempt is
     /// over; [`SdpStream::take_error`] then says whether it failed.
     pub fn connect_nonblocking(&self, address: SocketAddr) -> io::Result<SdpStream> {
-        Connection::connect_in_background(address, &*self.resolved()?, CONNECT_TIMEOUT)
+        Connection::connect_in_background(address, &*self.resolved()?, CONNECT_TIMEOUT).map(SdpStream::new)
     }
 
     /// These settings for an [`Engine`](crate::engine::Engine) on a fabric of this kind.
     pub fn tuning(&self, kind: Kind) -> io::Result<Tuning> {
-        Ok(self.checked()?.resolved_tuning(kind))
+        Ok(self.checked()?.overrides.tuning(kind))
     }
 
-    /// A checked copy that is ready to make connections.
-    fn resolved(&self) -> io::Result<Arc<Self>> {
-        let checked = self.checked()?;
-        Ok(Arc::new(Self { recorder: self.capture.clone().open()?, ..checked }))
+    fn resolved(&self) -> io::Result<Arc<Config>> {
+        let this = self.checked()?;
+        Ok(Arc::new(Config {
+            transport: this.transport.unwrap_or_default(),
+            source: this.source,
+            recv_poll: this.recv_poll.unwrap_or_default(),
+            claim_timeout: this.claim_timeout.unwrap_or(DEFAULT_CLAIM_TIMEOUT),
+            backlog: this.backlog.unwrap_or(DEFAULT_BACKLOG).max(1),
+            only_v6: this.only_v6.unwrap_or(false),
+            inheritable: this.inheritable.unwrap_or(false),
+            exit_flush: this.exit_flush.unwrap_or(true),
+            rendezvous: this.rendezvous,
+            groups: this.groups,
+            recorder: this.capture.open()?,
+            overrides: this.overrides,
+        }))
     }
 
     /// A checked copy, with the environment applied.
     fn checked(&self) -> io::Result<Self> {
         let mut this = self.clone();
+        let overrides = &mut this.overrides;
         fill(&mut this.transport, "SDP_TRANSPORT", str::parse)?;
         fill(&mut this.source, "SDP_SOURCE", env::described("an IP address"))?;
         fill(&mut this.recv_poll, "SDP_RECV_POLL", str::parse)?;
-        fill(&mut this.buffer_count, "SDP_BUFFER_COUNT", env::described("a count"))?;
-        fill(&mut this.buffer_size, "SDP_BUFFER_SIZE", env::size)?;
-        fill(&mut this.path, "SDP_PATH", str::parse)?;
-        fill(&mut this.bzcopy_threshold, "SDP_BZCOPY_THRESHOLD", env::threshold)?;
-        fill(&mut this.zcopy_threshold, "SDP_ZCOPY_THRESHOLD", env::threshold)?;
-        fill(&mut this.profile, "SDP_PROFILE", str::parse)?;
-        fill(&mut this.keepalive, "SDP_KEEPALIVE", env::period)?;
-        fill(&mut this.cancel_timeout, "SDP_CANCEL_TIMEOUT", env::time)?;
-        check_range("the buffer count (SDP_BUFFER_COUNT)", this.buffer_count, BUFFER_COUNTS)?;
-        check_range("the buffer size (SDP_BUFFER_SIZE)", this.buffer_size, BUFFER_SIZES)?;
-        if this.keepalive.flatten().is_some_and(|period| period.is_zero()) {
+        fill(&mut overrides.buffer_count, "SDP_BUFFER_COUNT", env::described("a count"))?;
+        fill(&mut overrides.buffer_size, "SDP_BUFFER_SIZE", env::size)?;
+        fill(&mut overrides.path, "SDP_PATH", str::parse)?;
+        fill(&mut overrides.bzcopy_threshold, "SDP_BZCOPY_THRESHOLD", env::threshold)?;
+        fill(&mut overrides.zcopy_threshold, "SDP_ZCOPY_THRESHOLD", env::threshold)?;
+        fill(&mut overrides.profile, "SDP_PROFILE", str::parse)?;
+        fill(&mut overrides.keepalive, "SDP_KEEPALIVE", env::period)?;
+        fill(&mut overrides.cancel_timeout, "SDP_CANCEL_TIMEOUT", env::time)?;
+        check_range("the buffer count (SDP_BUFFER_COUNT)", overrides.buffer_count, BUFFER_COUNTS)?;
+        check_range("the buffer size (SDP_BUFFER_SIZE)", overrides.buffer_size, BUFFER_SIZES)?;
+        if overrides.keepalive.flatten().is_some_and(|period| period.is_zero()) {
             return Err(misuse("the keepalive period (SDP_KEEPALIVE) cannot be zero"));
         }
-        if (this.profile, this.path) == (Some(Profile::Legacy), Some(Path::WriteZCopy)) {
+        if (overrides.profile, overrides.path) == (Some(Profile::Legacy), Some(Path::WriteZCopy)) {
             return Err(misuse(
                 "the legacy profile (SDP_PROFILE) has no write-zcopy path (SDP_PATH)",
             ));
         }
         Ok(this)
     }
+}
 
-    pub(crate) fn resolved_tuning(&self, kind: Kind) -> Tuning {
-        let mut plain = Tuning::defaults(kind.capabilities(), self.path.unwrap_or_default()).plain;
-        if let Some(count) = self.buffer_count {
-            (plain.buffer_count, plain.max_buffer_count) = (count, count);
-        }
-        if let Some(size) = self.buffer_size {
-            (plain.buffer_size, plain.max_buffer_size) = (size, size);
-        }
-        if let Some(threshold) = self.bzcopy_threshold {
-            plain.bzcopy_threshold = threshold.unwrap_or(usize::MAX);
-        }
-        if let Some(threshold) = self.zcopy_threshold {
-            plain.set_zcopy_threshold(threshold);
-        }
-        plain.profile = self.profile.unwrap_or_default();
-        plain.keepalive = self.keepalive.flatten();
-        plain.cancel_timeout = self.cancel_timeout.unwrap_or(plain.cancel_timeout);
-        plain.experimental = self.experimental.unwrap_or(false);
-        Tuning {
-            plain,
-            credit_policy: self.credit_policy.clone(),
-            path_policy: self.path_policy.clone(),
-        }
+/// With the settings of the environment. A [`Builder`] can set them in code.
+impl SdpStream {
+    /// Connects to the first of the addresses that answers within 30 s.
+    pub fn connect(addresses: impl ToSocketAddrs) -> io::Result<Self> {
+        Builder::new().connect(addresses)
+    }
+
+    /// Connects, or gives `TimedOut`.
+    pub fn connect_timeout(address: &SocketAddr, timeout: Duration) -> io::Result<Self> {
+        Builder::new().connect_timeout(address, timeout)
+    }
+}
+
+/// With the settings of the environment. A [`Builder`] can set them in code.
+impl SdpListener {
+    /// Listens on the first of the addresses that can be bound.
+    pub fn bind(addresses: impl ToSocketAddrs) -> io::Result<Self> {
+        Builder::new().bind(addresses)
     }
 }
 
 impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Builder");
-        fields.field("transport", &self.transport).field("path", &self.path);
+        fields.field("transport", &self.transport).field("path", &self.overrides.path);
         fields.field("recv_poll", &self.recv_poll).finish_non_exhaustive()
     }
 }

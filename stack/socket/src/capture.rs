@@ -8,7 +8,7 @@ use sdp_fabric::capture::{Exchange, Limits, Recorder};
 use sdp_fabric::{Established, QueuePair};
 use sdp_proto::{Offer, Role};
 
-use crate::background::lock;
+use crate::runtime::lock;
 use crate::engine::misuse;
 use crate::environment::{self as env, fill};
 

@@ -20,44 +20,44 @@
 //! A [`Builder`] or the `SDP_*` variables choose the fabric and tune it. For many connections, see
 //! [`poll`]; listeners and streams are also [`mio`] sources.
 
-mod background;
 mod buffer;
 mod builder;
 mod capture;
+mod config;
 mod connection;
 mod deprecated;
 pub mod engine;
 mod environment;
-mod fork;
 mod group;
 mod info;
 #[doc(hidden)]
 pub mod internal;
-mod lifecycle;
 mod listener;
 mod mio_source;
+mod notify;
 pub mod policy;
 pub mod poll;
 mod poller;
 mod publish;
 mod readiness;
+mod registration;
 mod runtime;
 mod settings;
 mod spin;
 mod stats;
 mod stream;
-pub mod survey;
 #[cfg(feature = "tokio")]
 pub mod tokio;
-mod transfer;
 
 pub use buffer::Buffer;
 pub use builder::Builder;
-pub use connection::EventClaim;
+pub use connection::{EventClaim, publish_metrics};
+#[allow(deprecated)]
+pub use deprecated::survey;
 pub use info::{Info, State};
 pub use listener::{Incoming, SdpListener};
-pub use publish::publish_metrics;
 pub use readiness::Readiness;
+pub use runtime::diag;
 pub use sdp_fabric::Costs;
 pub use sdp_proto::wire::Mid;
 pub use settings::{InvalidSetting, Path, Profile, RecvPoll, Transport};

@@ -1,16 +1,19 @@
 //! The process's totals, published through the `metrics` facade.
 //!
-//! Connections count in plain integers. The background thread looks in on each that has been
-//! called, and adds what is new to the totals, so an idle connection is never visited.
+//! Connections count in plain integers. A call sets its connection's timer, and the background
+//! thread then adds the new counts to the totals, so an idle connection costs nothing.
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use metrics::{Counter, Gauge, Label, counter, describe_counter, describe_gauge, gauge};
 use sdp_proto::wire::Mid;
 
-use crate::connection::Connection;
 use crate::engine::Outcome;
-use crate::{MessageCounts, PathBytes, Stats, lifecycle};
+use crate::stats::{MessageCounts, PathBytes, Stats};
+
+/// How soon after a call its counts are published.
+pub(crate) const INTERVAL: Duration = Duration::from_millis(250);
 
 static TOTALS: OnceLock<Totals> = OnceLock::new();
 
@@ -63,6 +66,7 @@ fn series(stats: &Stats) -> impl Iterator<Item = Series> {
         ("sdp_poll_hits_total", "Waits that ended while spinning.", stats.poll_hits),
         ("sdp_poll_misses_total", "Spins that ran out.", stats.poll_misses),
         ("sdp_wakeups_total", "Sleeps in blocking calls and poll loops.", stats.wakeups),
+        ("sdp_timer_rescues_total", "Waiters that only a timer woke.", stats.timer_rescues),
         ("sdp_work_requests_total", "Work requests on send queues.", costs.work_requests),
         ("sdp_inline_sends_total", "Work requests with inline data.", costs.inline_sends),
         ("sdp_doorbells_total", "Batches posted, or calls to wake a peer.", costs.doorbells),
@@ -111,14 +115,8 @@ impl Totals {
     }
 }
 
-/// Starts to publish this process's totals to the [`metrics`] recorder, which must have been
-/// installed. They lag by about half a second, and keep the counts of connections that end later.
-pub fn publish_metrics() {
+pub(crate) fn start() {
     TOTALS.get_or_init(Totals::register);
-    let connections = lifecycle::running().map(|background| background.all::<Connection>());
-    for connection in connections.iter().flatten().filter(|connection| connection.is_made()) {
-        connection.visit_now();
-    }
 }
 
 #[inline(always)]

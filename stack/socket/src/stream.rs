@@ -2,15 +2,19 @@
 
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
+use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::connection::{Connection, EventClaim, Options, Wait, not_connected};
+use crate::buffer::Buffer;
+use crate::connection::{Connection, EventClaim, Options, Owner, Wait, not_connected};
 use crate::engine::{Engine, misuse};
-use crate::mio_source::Registration;
-use crate::{Buffer, Builder, Info, Readiness, RecvPoll, Stats};
+use crate::info::Info;
+use crate::readiness::Readiness;
+use crate::registration::Registration;
+use crate::settings::RecvPoll;
+use crate::stats::Stats;
 
 /// A byte stream to another SDP endpoint, used as a [`std::net::TcpStream`] is.
 ///
@@ -38,24 +42,8 @@ pub struct SdpStream {
     // Dropped first: it must be gone before the connection is released.
     pub(crate) registration: Option<Registration>,
     connection: Arc<Connection>,
+    /// Shared by the stream's clones. The background thread keeps the connection for longer.
     owner: Arc<Owner>,
-}
-
-/// Shared by a stream's clones. The background thread keeps the connection for longer.
-struct Owner(Arc<Connection>);
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        if self.0.is_dormant() {
-            return;
-        }
-        let linger = self.0.lock().ok().and_then(|inner| inner.options.linger);
-        let linger = linger.filter(|_| !self.0.is_shared());
-        if linger.is_some_and(|linger| !linger.is_zero()) && self.0.call(Engine::abandon).is_ok() {
-            let _ = self.0.block(Wait::Close(linger), |engine, _| engine.poll_handed_over());
-        }
-        self.0.release();
-    }
 }
 
 fn checked_timeout(timeout: Option<Duration>) -> io::Result<Option<Duration>> {
@@ -72,8 +60,8 @@ pub(crate) fn checked_ttl(ttl: u32) -> io::Result<u8> {
 
 /// What `TcpStream` has.
 impl SdpStream {
-    pub(crate) fn new(connection: Arc<Connection>) -> Self {
-        Self { registration: None, owner: Arc::new(Owner(connection.clone())), connection }
+    pub(crate) fn new(owner: Owner) -> Self {
+        Self { registration: None, connection: owner.0.clone(), owner: Arc::new(owner) }
     }
 
     pub(crate) fn connection(&self) -> &Arc<Connection> {
@@ -82,16 +70,6 @@ impl SdpStream {
 
     fn options<T>(&self, access: impl FnOnce(&mut Options) -> T) -> io::Result<T> {
         Ok(access(&mut self.connection.lock()?.options))
-    }
-
-    /// Connects with the settings of the environment. A [`Builder`] can set them in code.
-    pub fn connect(addresses: impl ToSocketAddrs) -> io::Result<Self> {
-        Builder::new().connect(addresses)
-    }
-
-    /// Connects, or gives `TimedOut`.
-    pub fn connect_timeout(address: &SocketAddr, timeout: Duration) -> io::Result<Self> {
-        Builder::new().connect_timeout(address, timeout)
     }
 
     /// The other end's address.
@@ -153,12 +131,7 @@ impl SdpStream {
 
     /// Reads, but leaves the bytes unread. It shows 256 KiB at most.
     pub fn peek(&self, into: &mut [u8]) -> io::Result<usize> {
-        let short = 1..into.len();
-        self.connection.block_to_fill(
-            Wait::Read,
-            |len| short.contains(len),
-            |engine, _| engine.peek(into),
-        )
+        self.connection.peek(into)
     }
 
     /// Only remembered: a write is never held back to wait for more.
@@ -200,7 +173,7 @@ impl SdpStream {
     /// that the close was clean. Read to the end first, or the peer may be unable to finish.
     pub fn close(&self) -> io::Result<()> {
         self.connection.call(Engine::shutdown_write)?;
-        self.connection.block(Wait::Close(None), |engine, _| engine.poll_closed())
+        self.connection.block(Wait::Close(None), Engine::poll_closed)
     }
 
     /// Resets the connection. Bytes that are still on their way may be lost.
@@ -222,7 +195,7 @@ impl SdpStream {
     pub fn set_keepalive(&self, period: Option<Duration>) -> io::Result<()> {
         let period = checked_timeout(period)?;
         self.connection.call(|engine| engine.tuning_mut().keepalive = period)?;
-        self.connection.visit_now();
+        self.connection.tick_now();
         Ok(())
     }
 
@@ -261,7 +234,7 @@ impl SdpStream {
 impl SdpStream {
     /// Sends one urgent byte, behind everything written so far.
     pub fn send_urgent(&self, byte: u8) -> io::Result<()> {
-        self.connection.block(Wait::Write, |engine, _| engine.write_urgent(byte))
+        self.connection.block(Wait::Write, |engine| engine.write_urgent(byte))
     }
 
     /// Takes the urgent byte. It never waits: `WouldBlock` means that one is on its way, and
@@ -290,12 +263,12 @@ impl SdpStream {
 
     /// See [`Engine::write_experimental`].
     pub fn send_experimental(&self, mid: u8, payload: &[u8]) -> io::Result<()> {
-        self.connection.block(Wait::Write, |engine, _| engine.write_experimental(mid, payload))
+        self.connection.block(Wait::Write, |engine| engine.write_experimental(mid, payload))
     }
 
     /// Waits for an experimental message, and gives its MID and payload.
     pub fn recv_experimental(&self) -> io::Result<(u8, Vec<u8>)> {
-        self.connection.block(Wait::Read, |engine, _| engine.read_experimental())
+        self.connection.block(Wait::Read, Engine::read_experimental)
     }
 }
 
@@ -330,7 +303,7 @@ impl SdpStream {
 
     /// Waits, as a write does, until the oldest posted buffer has been sent and is free again.
     pub fn take_sent(&self) -> io::Result<Buffer> {
-        self.connection.block(Wait::Write, |engine, _| engine.take_sent())
+        self.connection.block(Wait::Write, Engine::take_sent)
     }
 
     /// Queues `buffer` for the next stream bytes. Reads are refused while any is queued.
@@ -341,7 +314,7 @@ impl SdpStream {
     /// Waits, as a read does, for a posted buffer and the count of bytes in it. Zero is the end of
     /// the stream.
     pub fn take_received(&self) -> io::Result<(Buffer, usize)> {
-        self.connection.block(Wait::Read, |engine, _| engine.take_received())
+        self.connection.block(Wait::Read, Engine::take_received)
     }
 }
 
@@ -359,17 +332,17 @@ impl SdpStream {
     /// What is ready now. If none of `interest` is, `waker` is woken once when some of it is. It is
     /// woken with the stream locked, so it must not call the stream.
     pub fn arm(&self, interest: Readiness, waker: &Waker) -> Readiness {
-        self.connection.arm(interest, waker)
+        self.connection.arm(interest, waker, false)
     }
 
     /// A count that grows whenever more arrives, read or not. Edge-triggered pollers compare it.
     pub fn arrivals(&self) -> u64 {
-        self.connection.arrivals(None)
+        self.connection.arrivals()
     }
 
     /// As [`arrivals`](Self::arrivals), and `waker` is woken once when the count grows.
     pub fn arm_for_arrival(&self, waker: &Waker) -> u64 {
-        self.connection.arrivals(Some(waker))
+        self.connection.arm_for_arrival(waker, false)
     }
 
     /// Forgets a waker that was given to [`arm`](Self::arm).

@@ -5,14 +5,16 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
 
 use sdp_fabric::ForkGeneration;
 
 use super::Connection;
+use crate::readiness::Readiness;
 
 /// A stream's event descriptor, for the caller's own poller to watch.
 ///
-/// The descriptor becomes readable when a waker that was given to [`arm`](crate::SdpStream::arm)
+/// The descriptor becomes readable when a waker that was given to [`arm`](Self::arm)
 /// may be due. The holder then calls [`drain`](Self::drain), which wakes such wakers without a
 /// detour through the background thread. Dropping the claim hands that work back to the background
 /// thread. A claim keeps the descriptor open, but not the stream.
@@ -27,16 +29,22 @@ pub struct EventClaim {
 impl EventClaim {
     /// Takes charge of a claim on `fd` that `connection` has already counted.
     pub(crate) fn new(connection: Arc<Connection>, fd: RawFd) -> Self {
-        Self {
-            connection,
-            fd,
-            hung_up: AtomicBool::new(false),
-            generation: ForkGeneration::current(),
-        }
+        Self { connection, fd, hung_up: AtomicBool::new(false), generation: ForkGeneration::current() }
     }
 
     pub(crate) fn connection(&self) -> &Connection {
         &self.connection
+    }
+
+    /// As [`SdpStream::arm`](crate::SdpStream::arm), for a caller that watches this descriptor until
+    /// `waker` is woken or disarmed. The background thread then stays asleep.
+    pub fn arm(&self, interest: Readiness, waker: &Waker) -> Readiness {
+        self.connection.arm(interest, waker, true)
+    }
+
+    /// The same for [`SdpStream::arm_for_arrival`](crate::SdpStream::arm_for_arrival).
+    pub fn arm_for_arrival(&self, waker: &Waker) -> u64 {
+        self.connection.arm_for_arrival(waker, true)
     }
 
     /// Consumes the descriptor's events, and wakes the wakers that are due. `hung_up` says whether

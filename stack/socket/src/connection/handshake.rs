@@ -3,8 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
@@ -14,267 +13,34 @@ use sdp_fabric::{ConnectOptions, Established, Handshake, Kind, QueueConfig, Step
 use sdp_proto::wire::Hello;
 use sdp_proto::{Offer, Role, Violation};
 
-use super::{Connection, Inner, Options, Stage};
-use crate::background::{Background, Watch, lock};
+use super::{Connection, Guard, Owner, Stage};
+use crate::capture;
+use crate::config::Config;
 use crate::engine::{Engine, Failure, Tuning};
-use crate::fork::Home;
 use crate::group::Group;
-use crate::listener::Acceptor;
-use crate::{Builder, SdpStream, capture, lifecycle};
+use crate::notify::{Event, Watch};
+use crate::runtime::Handle;
 
 /// How long a connector may take over its part.
 const ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG_RETRY: Duration = Duration::from_millis(10);
 
+/// Where a listener's connection goes when its handshake is over.
+pub(crate) trait AcceptQueue: Send + Sync {
+    fn handshake_ended(&self, connection: Owner, is_open: bool);
+}
+
 pub(super) struct Dial {
     handshake: Box<dyn Handshake>,
     pub kind: Kind,
     tuning: Tuning,
+    queues: QueueConfig,
     recorder: Option<Recorder>,
-    /// Where the connection goes once it is made, at the accepting end.
-    acceptor: Option<Weak<Acceptor>>,
+    /// Present at the accepting end.
+    listener: Option<Weak<dyn AcceptQueue>>,
     deadline: Option<Instant>,
-    /// The background thread is driving it.
-    watched: bool,
-}
-
-fn queue_config(tuning: &Tuning, group: Option<&Arc<Group>>, id: usize) -> QueueConfig {
-    let mut config = tuning.queue_config();
-    config.group = group.map(|group| group.queues.clone());
-    config.tag = id as u64;
-    config
-}
-
-fn group_for(settings: &Builder, kind: Kind, id: usize) -> Option<Arc<Group>> {
-    let group = settings.groups.get(id.checked_rem(settings.groups.len())?)?;
-    kind.capabilities().completion_groups.then(|| {
-        group.join();
-        group.clone()
-    })
-}
-
-fn refusal(violation: Violation) -> io::Error {
-    Failure::from(violation).into()
-}
-
-impl Connection {
-    fn new(
-        background: &'static Background,
-        id: usize,
-        group: Option<Arc<Group>>,
-        settings: &Builder,
-        dial: Dial,
-    ) -> Arc<Self> {
-        let options = Options {
-            nonblocking: false,
-            read_timeout: None,
-            write_timeout: None,
-            linger: None,
-            recv_poll: settings.recv_poll.unwrap_or_default(),
-            nodelay: false,
-            ttl: 64,
-        };
-        let inner = Mutex::new(Inner {
-            stage: Stage::Connecting(dial),
-            share: None,
-            options,
-            local: None,
-            peer: None,
-            calls: 0,
-            reads_in_a_row: 0,
-            latest_writer: 0,
-            spinners: Default::default(),
-            waiters: 0,
-            sleepers: 0,
-            alarms: Vec::new(),
-            wakers: Default::default(),
-            arrivals_seen: 0,
-            mio: None,
-            care: Default::default(),
-        });
-        let this = Arc::new_cyclic(|this| Self {
-            inner,
-            this: this.clone(),
-            is_inheritable: settings.inheritable == Some(true),
-            flushes_at_exit: settings.exit_flush != Some(false),
-            is_shared: false.into(),
-            version: AtomicU32::new(0),
-            has_backlog: AtomicBool::new(false),
-            next_place: AtomicU32::new(0),
-            made: AtomicBool::new(false),
-            waiter: OnceLock::new(),
-            background: Home::new(background),
-            id,
-            group,
-        });
-        background.insert(id, this.clone());
-        this
-    }
-
-    fn dial(to: SocketAddr, settings: &Builder, timeout: Duration) -> io::Result<SdpStream> {
-        let fabric =
-            sdp_fabric::fabric_for(settings.transport.unwrap_or_default().kind(), to.ip())?;
-        let kind = fabric.kind();
-        let background = lifecycle::background()?;
-        let (id, tuning) = (background.new_id(), settings.resolved_tuning(kind));
-        let group = group_for(settings, kind, id);
-        let (config, offer) = (queue_config(&tuning, group.as_ref(), id), tuning.offer());
-        let local = Arc::new(OnceLock::new());
-        let hello = {
-            let local = local.clone();
-            move |address| {
-                offer.hello(*local.get_or_init(|| address)).to_bytes()[..Hello::SHORT_LEN].to_vec()
-            }
-        };
-        let mut options = ConnectOptions::new(&config);
-        (options.source, options.rendezvous) = (settings.source, settings.rendezvous.as_deref());
-        let handshake = fabric.connect(to, &options, Box::new(hello))?;
-        let deadline = Instant::now().checked_add(timeout);
-        let recorder = settings.recorder.clone();
-        let dial =
-            Dial { handshake, kind, tuning, recorder, acceptor: None, deadline, watched: false };
-        let this = Self::new(background, id, group, settings, dial);
-        lock(&this.inner).local = local.get().copied();
-        Ok(SdpStream::new(this))
-    }
-
-    pub fn connect(to: SocketAddr, settings: &Builder, timeout: Duration) -> io::Result<SdpStream> {
-        let stream = Self::dial(to, settings, timeout)?;
-        let this = stream.connection();
-        // Nobody else has the connection yet, so its lock can be held while waiting.
-        let mut inner = this.lock()?;
-        while let Some(wait) = this.advance(&mut inner)
-            && let Stage::Connecting(dial) = &inner.stage
-        {
-            if wait.is_backlogged {
-                thread::sleep(wait.longest);
-            } else {
-                let fd = dial.handshake.fd();
-                let _ = poll(
-                    &mut [PollFd::new(&fd, PollFlags::IN)],
-                    wait.longest.try_into().ok().as_ref(),
-                );
-            }
-        }
-        let outcome = inner.engine().map(drop);
-        drop(inner);
-        outcome.map(|()| stream)
-    }
-
-    pub fn connect_in_background(
-        to: SocketAddr,
-        settings: &Builder,
-        timeout: Duration,
-    ) -> io::Result<SdpStream> {
-        let stream = Self::dial(to, settings, timeout)?;
-        let mut inner = stream.connection().lock()?;
-        inner.options.nonblocking = true;
-        stream.connection().advance_in_background(&mut inner);
-        drop(inner);
-        Ok(stream)
-    }
-
-    /// Makes a connection for a connector that a listener has taken. Tending it answers.
-    pub fn incoming(
-        background: &'static Background,
-        handshake: Box<dyn Handshake>,
-        kind: Kind,
-        acceptor: &Arc<Acceptor>,
-    ) -> Arc<Self> {
-        let (id, settings) = (background.new_id(), &acceptor.settings);
-        let (tuning, deadline) =
-            (settings.resolved_tuning(kind), Instant::now().checked_add(ACCEPT_TIMEOUT));
-        let dial = Dial {
-            handshake,
-            kind,
-            tuning,
-            recorder: settings.recorder.clone(),
-            acceptor: Some(Arc::downgrade(acceptor)),
-            deadline,
-            watched: false,
-        };
-        Self::new(background, id, group_for(settings, kind, id), settings, dial)
-    }
-
-    /// Ends a handshake that was taken from a lobby.
-    pub fn admit(self: Arc<Self>) -> io::Result<SdpStream> {
-        let stream = SdpStream::new(self.clone());
-        let mut inner = self.enter();
-        self.advance(&mut inner);
-        let outcome = inner.engine().map(drop);
-        drop(inner);
-        outcome.map(|()| stream)
-    }
-
-    /// Returns the listener, if the handshake was for one and has just ended.
-    pub(super) fn advance_in_background(&self, inner: &mut Inner) -> Option<Weak<Acceptor>> {
-        let Stage::Connecting(Dial { acceptor, .. }) = &inner.stage else { return None };
-        let acceptor = acceptor.clone();
-        if let Some(wait) = self.advance(inner)
-            && let Stage::Connecting(dial) = &mut inner.stage
-        {
-            self.background.visit_in(self.id, wait.longest);
-            // A socket that is not connected yet reports a hang-up, again and again.
-            if wait.is_backlogged {
-                return None;
-            }
-            dial.watched = true;
-            let error =
-                self.background.watch(self.id, dial.handshake.fd(), Watch::Lifeline).err()?;
-            self.give_up(inner, error);
-        }
-        acceptor
-    }
-
-    /// Goes as far as it can. `None` once the handshake is over.
-    fn advance(&self, inner: &mut Inner) -> Option<Pause> {
-        let Stage::Connecting(dial) = &mut inner.stage else { return None };
-        let outcome = match dial.step(self) {
-            Ok(Ok(established)) => self.open(inner, established),
-            Ok(Err(pause)) => return Some(pause),
-            Err(error) => Err(error),
-        };
-        match outcome {
-            Ok(()) => self.wake_everyone(inner),
-            Err(error) => self.give_up(inner, error),
-        }
-        None
-    }
-
-    pub(super) fn give_up(&self, inner: &mut Inner, error: io::Error) {
-        inner.report_failed_handshake(&error);
-        if let Stage::Connecting(dial) = &mut inner.stage {
-            dial.unwatch(&self.background);
-        }
-        self.retire(inner);
-        inner.stage = Stage::Failed(Some(error));
-        self.wake_everyone(inner);
-    }
-
-    fn open(&self, inner: &mut Inner, established: Established) -> io::Result<()> {
-        let Established { local, peer, ref private_data, .. } = established;
-        let Stage::Connecting(dial) = mem::replace(&mut inner.stage, Stage::Failed(None)) else {
-            return Ok(());
-        };
-        let (role, offer) = match dial.acceptor {
-            Some(_) => (Role::Acceptor, Offer::from_hello(private_data)),
-            None => (Role::Connector, Offer::from_hello_ack(private_data)),
-        };
-        let link = capture::tap(dial.recorder.as_ref(), established, role, dial.tuning.offer());
-        let mut engine = Engine::new(link, role, offer.map_err(refusal)?, dial.tuning);
-        if let Some(waiter) = engine.link().waiter() {
-            self.waiter.get_or_init(|| waiter);
-        }
-        if let Some(lifeline) = engine.link().cm_event_fd() {
-            self.background.watch(self.id, lifeline, Watch::Lifeline)?;
-        }
-        tracing::debug!(%local, %peer, ?role, "connected");
-        (inner.stage, inner.local, inner.peer) = (Stage::Open(engine), Some(local), Some(peer));
-        self.made.store(true, Relaxed);
-        self.watch_doorbell(inner, Some(Watch::Doorbell))?;
-        self.look_after(inner);
-        Ok(())
-    }
+    /// The background thread is watching the handshake's descriptor.
+    is_watched: bool,
 }
 
 /// How to wait for a handshake's next step.
@@ -283,23 +49,203 @@ struct Pause {
     is_backlogged: bool,
 }
 
+fn refusal(violation: Violation) -> io::Error {
+    Failure::from(violation).into()
+}
+
+impl Connection {
+    /// Makes a connection around the handshake that `start` gives.
+    fn begin(
+        (kind, config): (Kind, &Config),
+        listener: Option<Weak<dyn AcceptQueue>>,
+        timeout: Duration,
+        start: impl FnOnce(&Tuning, &QueueConfig) -> io::Result<Box<dyn Handshake>>,
+    ) -> io::Result<Arc<Self>> {
+        let (handle, tuning) = (Handle::new()?, config.overrides.tuning(kind));
+        let group = handle.id().checked_rem(config.groups.len()).map(|turn| &config.groups[turn]);
+        let group = group.filter(|_| kind.capabilities().completion_groups).cloned();
+        group.iter().for_each(Group::join);
+        let mut queues = tuning.queue_config();
+        queues.group = group.as_ref().map(|group| group.queues.clone());
+        queues.tag = handle.id() as u64;
+        let dial = Dial {
+            handshake: start(&tuning, &queues)?,
+            kind,
+            tuning,
+            queues,
+            recorder: config.recorder.clone(),
+            listener,
+            deadline: Instant::now().checked_add(timeout),
+            is_watched: false,
+        };
+        Ok(Self::new(handle, group, config, dial))
+    }
+
+    fn dial(to: SocketAddr, config: &Config, timeout: Duration) -> io::Result<Owner> {
+        let fabric = sdp_fabric::fabric_for(config.transport.kind(), to.ip())?;
+        let local = Arc::new(OnceLock::new());
+        let this = Self::begin((fabric.kind(), config), None, timeout, |tuning, queues| {
+            let (offer, local) = (tuning.offer(), local.clone());
+            let hello = move |address| {
+                offer.hello(*local.get_or_init(|| address)).to_bytes()[..Hello::SHORT_LEN].to_vec()
+            };
+            let mut options = ConnectOptions::new(queues);
+            (options.source, options.rendezvous) = (config.source, config.rendezvous.as_deref());
+            fabric.connect(to, &options, Box::new(hello))
+        })?;
+        this.enter().local = local.get().copied();
+        Ok(Owner(this))
+    }
+
+    pub fn connect(to: SocketAddr, config: &Config, timeout: Duration) -> io::Result<Owner> {
+        let owner = Self::dial(to, config, timeout)?;
+        // Nobody else has the connection yet, so its lock can be held while waiting.
+        let mut inner = owner.0.enter();
+        while let Some(pause) = inner.advance()
+            && let Stage::Connecting(dial) = &inner.stage
+        {
+            if pause.is_backlogged {
+                thread::sleep(pause.longest);
+            } else {
+                let (fd, timeout) = (dial.handshake.fd(), pause.longest.try_into().ok());
+                let _ = poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout.as_ref());
+            }
+        }
+        let outcome = inner.engine().map(drop);
+        drop(inner);
+        outcome.map(|()| owner)
+    }
+
+    pub fn connect_in_background(
+        to: SocketAddr,
+        config: &Config,
+        timeout: Duration,
+    ) -> io::Result<Owner> {
+        let owner = Self::dial(to, config, timeout)?;
+        let mut inner = owner.0.enter();
+        inner.options.nonblocking = true;
+        inner.advance_in_background();
+        drop(inner);
+        Ok(owner)
+    }
+
+    /// Makes a connection for a connector that a listener has taken. Its first event answers.
+    pub fn incoming(
+        handshake: Box<dyn Handshake>,
+        kind: Kind,
+        config: &Config,
+        listener: Weak<dyn AcceptQueue>,
+    ) -> io::Result<Arc<Self>> {
+        Self::begin((kind, config), Some(listener), ACCEPT_TIMEOUT, |_, _| Ok(handshake))
+    }
+
+    /// Ends a handshake that was taken from a shared accept queue.
+    pub fn admit(self: Arc<Self>) -> io::Result<Owner> {
+        let owner = Owner(self);
+        let mut inner = owner.0.enter();
+        inner.advance();
+        let outcome = inner.engine().map(drop);
+        drop(inner);
+        outcome.map(|()| owner)
+    }
+
+    /// Ends a handshake that its listener no longer wants.
+    pub fn refuse(&self) {
+        let mut inner = self.enter();
+        if let Stage::Connecting(_) = inner.stage {
+            inner.give_up(io::ErrorKind::ConnectionRefused.into());
+        }
+    }
+}
+
+impl Guard<'_> {
+    /// Returns the listener, if the handshake was for one and has just ended.
+    pub(super) fn advance_in_background(&mut self) -> Option<Weak<dyn AcceptQueue>> {
+        let Stage::Connecting(Dial { listener, .. }) = &self.stage else { return None };
+        let (listener, handle) = (listener.clone(), &self.connection.handle);
+        if let Some(pause) = self.advance()
+            && let Stage::Connecting(dial) = &mut self.stage
+        {
+            handle.schedule_in(pause.longest);
+            // A socket that is not connected yet reports a hang-up, again and again.
+            if pause.is_backlogged {
+                return None;
+            }
+            dial.is_watched = true;
+            let error = handle.watch_control(dial.handshake.fd()).err()?;
+            self.give_up(error);
+        }
+        listener
+    }
+
+    /// Goes as far as it can. `None` once the handshake is over.
+    fn advance(&mut self) -> Option<Pause> {
+        let handle = &self.connection.handle;
+        let Stage::Connecting(dial) = &mut self.stage else { return None };
+        let outcome = match dial.step(handle) {
+            Ok(Ok(established)) => self.establish(established),
+            Ok(Err(pause)) => return Some(pause),
+            Err(error) => Err(error),
+        };
+        if let Err(error) = outcome {
+            self.give_up(error);
+        }
+        None
+    }
+
+    pub(super) fn give_up(&mut self, error: io::Error) {
+        self.report_failed_handshake(&error);
+        if let Stage::Connecting(dial) = &mut self.inner.stage {
+            dial.unwatch(&self.connection.handle);
+        }
+        self.retire();
+        self.stage = Stage::Failed(Some(error));
+        self.notify(|notifier, port| notifier.on_event(port, Event::Reported));
+    }
+
+    fn establish(&mut self, established: Established) -> io::Result<()> {
+        let Established { local, peer, ref private_data, .. } = established;
+        let Stage::Connecting(dial) = mem::replace(&mut self.stage, Stage::Failed(None)) else {
+            return Ok(());
+        };
+        let (role, offer) = match dial.listener {
+            Some(_) => (Role::Acceptor, Offer::from_hello(private_data)),
+            None => (Role::Connector, Offer::from_hello_ack(private_data)),
+        };
+        let link = capture::tap(dial.recorder.as_ref(), established, role, dial.tuning.offer());
+        let mut engine = Engine::new(link, role, offer.map_err(refusal)?, dial.tuning);
+        if let Some(waiter) = engine.link().waiter() {
+            self.connection.waiter.get_or_init(|| waiter);
+        }
+        if let Some(fd) = engine.link().cm_event_fd() {
+            self.connection.handle.watch_control(fd)?;
+        }
+        tracing::debug!(%local, %peer, ?role, "connected");
+        (self.stage, self.local, self.peer) = (Stage::Open(engine), Some(local), Some(peer));
+        self.connection.is_made.store(true, Relaxed);
+        self.open_notifier();
+        self.report_progress();
+        Ok(())
+    }
+}
+
 impl Dial {
-    /// On `shm` the handshake's socket becomes the doorbell. Until it is connected it would report
-    /// a hang-up.
-    pub(super) fn future_doorbell(&self) -> Option<RawFd> {
-        (self.handshake.fd_becomes_event_fd() && self.watched)
+    /// The handshake's descriptor, if it will be the event descriptor. It is given only while the
+    /// background thread watches it, because until it is connected it would report a hang-up.
+    pub(super) fn future_event_fd(&self) -> Option<RawFd> {
+        (self.handshake.fd_becomes_event_fd() && self.is_watched)
             .then(|| self.handshake.fd().as_raw_fd())
     }
 
-    fn unwatch(&mut self, background: &Background) {
-        if mem::take(&mut self.watched) {
-            background.unwatch(self.handshake.fd(), Watch::Lifeline);
+    fn unwatch(&mut self, handle: &Handle) {
+        if mem::take(&mut self.is_watched) {
+            handle.unwatch(self.handshake.fd(), Watch::Prompt);
         }
     }
 
-    fn step(&mut self, connection: &Connection) -> io::Result<Result<Established, Pause>> {
+    fn step(&mut self, handle: &Handle) -> io::Result<Result<Established, Pause>> {
         // Any step may hand the descriptor to the queue pair, or close it.
-        self.unwatch(&connection.background);
+        self.unwatch(handle);
         let is_backlogged = loop {
             match self.handshake.poll()? {
                 Step::Established(established) => return Ok(Ok(established)),
@@ -309,9 +255,8 @@ impl Dial {
                     Offer::from_hello(&hello)
                         .map_err(refusal)
                         .inspect_err(|error| tracing::warn!(%error, "connection refused"))?;
-                    let config =
-                        queue_config(&self.tuning, connection.group.as_ref(), connection.id);
-                    self.handshake.accept(&config, &self.tuning.offer().hello_ack().to_bytes())?;
+                    let hello_ack = self.tuning.offer().hello_ack().to_bytes();
+                    self.handshake.accept(&self.queues, &hello_ack)?;
                 }
             }
         };
@@ -321,9 +266,7 @@ impl Dial {
         if left.is_zero() {
             return Err(io::Error::new(io::ErrorKind::TimedOut, "connection timed out"));
         }
-        Ok(Err(Pause {
-            longest: if is_backlogged { left.min(BACKLOG_RETRY) } else { left },
-            is_backlogged,
-        }))
+        let longest = if is_backlogged { left.min(BACKLOG_RETRY) } else { left };
+        Ok(Err(Pause { longest, is_backlogged }))
     }
 }

@@ -1,53 +1,58 @@
-//! An engine that threads share: its lock, and what every call does on its way in and out.
+//! An engine and its notifier under one lock, and what every call does on its way in and out.
 
+mod background;
 mod claim;
-mod edges;
-mod express;
+mod fork;
 mod handshake;
-mod inherit;
+mod polling;
+mod port;
 mod reporting;
 mod share;
-mod tending;
+mod transfer;
 mod wait;
-mod watch;
 
 use std::io;
 use std::net::SocketAddr;
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
 use sdp_fabric::Waiter;
 
+pub(crate) use background::Owner;
 pub use claim::EventClaim;
-pub(crate) use share::Guard;
-pub(crate) use wait::{Attempt, Wait};
+pub(crate) use handshake::AcceptQueue;
+pub use reporting::publish_metrics;
+pub(crate) use wait::Wait;
 
-use crate::background::{Watch, lock};
-use crate::engine::{Engine, is_would_block, would_block};
-use crate::fork::Home;
+use crate::config::Config;
+use crate::engine::{Engine, would_block};
 use crate::group::Group;
-use crate::readiness::Wakers;
-use crate::runtime::parker::Parker;
+use crate::notify::Notifier;
+use crate::publish::Published;
+use crate::runtime::{Handle, lock};
+use crate::settings::RecvPoll;
 use crate::spin::Spinner;
-use crate::{Readiness, RecvPoll, lifecycle};
 
 pub(crate) struct Connection {
     inner: Mutex<Inner>,
-    /// Changes when something happens that spinning threads cannot see in the fabric.
+    /// Changes when something happens that a waiting thread cannot see in the fabric. It is also the
+    /// futex of the sleepers that have no descriptor to sleep on.
     version: AtomicU32,
-    /// Where the next message was last expected on `shm`. It is only a hint.
+    /// Where in the fabric's memory the next message is expected. It is only a hint.
     next_place: AtomicU32,
     /// The latest call was a read, and left payload behind. It saves a poller the lock.
-    has_backlog: AtomicBool,
-    /// The handshake has succeeded.
-    made: AtomicBool,
-    /// Set on `shm` once the connection is made.
+    readable_hint: AtomicBool,
+    /// The handshake has succeeded. Until then, a thread that connects may hold the lock for long.
+    is_made: AtomicBool,
+    /// Set once the connection is made, if its fabric can be watched without the lock.
     pub waiter: OnceLock<Waiter>,
-    background: Home,
-    pub id: usize,
+    /// Claims made through the deprecated `claim_doorbell`. Every waker is taken to be theirs.
+    pub unguarded_claims: AtomicU32,
+    handle: Handle,
     this: Weak<Self>,
     is_inheritable: bool,
     flushes_at_exit: bool,
@@ -64,7 +69,7 @@ enum Stage {
 }
 
 /// What the `set_` methods of a stream set.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Options {
     pub nonblocking: bool,
     pub read_timeout: Option<Duration>,
@@ -75,36 +80,40 @@ pub(crate) struct Options {
     pub ttl: u8,
 }
 
+impl Options {
+    fn resets_on_close(&self) -> bool {
+        self.linger == Some(Duration::ZERO)
+    }
+}
+
 pub(crate) struct Inner {
     stage: Stage,
+    notifier: Notifier<Waker>,
     /// Set once a fork has given the connection to another process too.
     share: Option<Box<share::Share>>,
     pub options: Options,
     pub local: Option<SocketAddr>,
     pub peer: Option<SocketAddr>,
-    /// Lets the background thread see whether the application is active.
-    calls: u32,
     /// Calls since the last one that wrote. Many mean that the peer is streaming.
     reads_in_a_row: u32,
-    /// The thread that last wrote by the short path.
+    /// The thread that last wrote by the fast path.
     latest_writer: usize,
+    /// The reader's and the writer's.
     spinners: [Spinner; 2],
-    /// Threads that are spinning or asleep, and those of them that are asleep.
-    waiters: u32,
-    sleepers: u32,
-    /// On `verbs`, a descriptor that wakes each sleeper.
-    alarms: Vec<Arc<Parker>>,
-    wakers: Wakers,
-    /// The count of arrivals that those wakers know of.
-    arrivals_seen: u64,
-    /// The interest of a `mio` registration, and the waker that stands for it.
-    mio: Option<(Readiness, Waker)>,
-    care: tending::Care,
+    published: Published,
+}
+
+impl Stage {
+    #[inline(always)]
+    fn open(&mut self) -> Option<&mut Engine> {
+        if let Self::Open(engine) = self { Some(engine) } else { None }
+    }
 }
 
 impl Inner {
+    /// The engine, or the error that a read or a write gives without one.
     #[inline(always)]
-    pub fn engine(&mut self) -> io::Result<&mut Engine> {
+    fn engine(&mut self) -> io::Result<&mut Engine> {
         match &mut self.stage {
             Stage::Open(engine) => Ok(engine),
             Stage::Connecting(_) => Err(would_block()),
@@ -112,11 +121,11 @@ impl Inner {
         }
     }
 
-    #[inline(always)]
-    pub fn open(&mut self) -> Option<&mut Engine> {
+    pub fn take_error(&mut self) -> Option<io::Error> {
         match &mut self.stage {
-            Stage::Open(engine) => Some(engine),
-            _ => None,
+            Stage::Connecting(_) => None,
+            Stage::Open(engine) => engine.take_error(),
+            Stage::Failed(error) => error.take(),
         }
     }
 }
@@ -127,123 +136,105 @@ pub(crate) fn not_connected() -> io::Error {
 }
 
 impl Connection {
+    fn new(
+        handle: Handle,
+        group: Option<Arc<Group>>,
+        config: &Config,
+        dial: handshake::Dial,
+    ) -> Arc<Self> {
+        let inner = Mutex::new(Inner {
+            stage: Stage::Connecting(dial),
+            notifier: Notifier::new(config.claim_timeout),
+            share: None,
+            options: Options { recv_poll: config.recv_poll, ttl: 64, ..Options::default() },
+            local: None,
+            peer: None,
+            reads_in_a_row: 0,
+            latest_writer: 0,
+            spinners: Default::default(),
+            published: Published::default(),
+        });
+        let this = Arc::new_cyclic(|this| Self {
+            inner,
+            version: 0.into(),
+            next_place: 0.into(),
+            readable_hint: false.into(),
+            is_made: false.into(),
+            waiter: OnceLock::new(),
+            unguarded_claims: 0.into(),
+            handle,
+            this: this.clone(),
+            is_inheritable: config.inheritable,
+            flushes_at_exit: config.exit_flush,
+            is_shared: false.into(),
+            group,
+        });
+        this.handle.insert(this.clone());
+        this
+    }
+
     #[inline(always)]
     pub fn lock(&self) -> io::Result<Guard<'_>> {
-        if !lifecycle::is_current(&self.background) {
-            return self.take_up();
-        }
-        Ok(self.enter())
+        if self.handle.is_inherited() { self.adopt_after_fork() } else { Ok(self.enter()) }
     }
 
     /// As [`lock`](Self::lock), where this process is known to be using the connection.
     #[inline(always)]
     fn enter(&self) -> Guard<'_> {
-        let inner = lock(&self.inner);
-        self.has_backlog.store(false, Relaxed);
-        inner.into()
+        self.guard(lock(&self.inner))
+    }
+
+    #[inline(always)]
+    fn guard<'a>(&'a self, inner: MutexGuard<'a, Inner>) -> Guard<'a> {
+        self.readable_hint.store(false, Relaxed);
+        let mut guard = Guard { connection: self, inner };
+        if guard.share.is_some() {
+            guard.inner.begin_turn(self);
+        }
+        guard
     }
 
     /// Runs a call that never waits.
     pub fn call<T>(&self, call: impl FnOnce(&mut Engine) -> T) -> io::Result<T> {
         let mut inner = self.lock()?;
-        let outcome = inner.open().map(call).ok_or_else(not_connected);
-        self.finish_call(&mut inner);
+        let outcome = inner.stage.open().map(call).ok_or_else(not_connected);
+        inner.notify(Notifier::end_call);
         outcome
     }
 
-    /// Repeats `call` until it gives something other than `WouldBlock`, as the options allow.
-    #[inline(always)]
-    pub fn block<T>(
-        &self,
-        wait: Wait,
-        call: impl FnMut(&mut Engine, Attempt) -> io::Result<T>,
-    ) -> io::Result<T> {
-        self.block_to_fill(wait, |_| false, call)
-    }
-
-    /// As [`block`](Self::block), for a call whose result can tell its caller that nothing is left.
-    #[inline(always)]
-    pub fn block_to_fill<T>(
-        &self,
-        wait: Wait,
-        is_short: impl FnOnce(&T) -> bool,
-        mut call: impl FnMut(&mut Engine, Attempt) -> io::Result<T>,
-    ) -> io::Result<T> {
-        let mut inner = self.lock()?;
-        let attempt = Attempt {
-            may_block: !inner.options.nonblocking || wait.is_committed(),
-            expects_one: false,
-        };
-        let mut outcome = inner.engine().and_then(|engine| call(engine, attempt));
-        if is_would_block(&outcome) && attempt.may_block {
-            (inner, outcome) = self.wait(inner, wait, call);
-        }
-        inner.reads_in_a_row =
-            if wait.is_read() { inner.reads_in_a_row.saturating_add(1) } else { 0 };
-        if inner.mio.is_some() {
-            let fell_short = is_would_block(&outcome) || outcome.as_ref().is_ok_and(is_short);
-            self.rearm_mio(&mut inner, wait.interest(), fell_short);
-        }
-        self.finish_call(&mut inner);
-        outcome
-    }
-
-    #[inline(always)]
-    fn finish_call(&self, inner: &mut Inner) {
-        inner.calls = inner.calls.wrapping_add(1);
-        self.request_care(inner);
-        self.spread_news(inner);
-    }
-
-    /// Call before unlocking: what this thread took from the fabric, others may be waiting for.
-    #[inline(always)]
-    fn spread_news(&self, inner: &mut Inner) {
-        let changed = inner.open().is_some_and(Engine::take_changed);
-        if changed && (inner.waiters > 0 || !inner.wakers.is_empty()) {
-            self.wake_everyone(inner);
-        }
-    }
-
-    #[inline(never)]
-    fn wake_everyone(&self, inner: &mut Inner) {
-        self.wake_threads(inner);
-        if !inner.wakers.is_empty() {
-            inner.wake_wakers();
-        }
-    }
-
-    /// Moves the doorbell between the background thread's two sets.
-    fn watch_doorbell(&self, inner: &mut Inner, how: Option<Watch>) -> io::Result<()> {
-        let Inner { stage: Stage::Open(engine), care, .. } = inner else { return Ok(()) };
-        if let Some(doorbell) = engine.link().event_fd()
-            && care.doorbell != how
-        {
-            if let Some(how) = how {
-                self.background.watch(self.id, doorbell, how)?;
-            }
-            if let Some(before) = std::mem::replace(&mut care.doorbell, how) {
-                self.background.unwatch(doorbell, before);
-            }
-        }
-        Ok(())
+    /// Call after a change to the engine's timers.
+    pub fn tick_now(&self) {
+        self.handle.schedule_in(Duration::ZERO);
     }
 }
 
-impl Inner {
-    fn readiness(&mut self) -> Readiness {
-        match &mut self.stage {
-            Stage::Connecting(_) => Readiness::empty(),
-            Stage::Open(engine) => engine.readiness(),
-            Stage::Failed(Some(_)) => Readiness::all() - Readiness::URGENT,
-            Stage::Failed(None) => Readiness::all() - Readiness::URGENT - Readiness::ERROR,
+/// A connection's lock. If processes share the connection, it is also this process's turn.
+pub(crate) struct Guard<'a> {
+    connection: &'a Connection,
+    inner: MutexGuard<'a, Inner>,
+}
+
+impl Drop for Guard<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.share.is_some() {
+            self.inner.end_turn(self.connection);
         }
     }
+}
 
-    pub fn take_error(&mut self) -> Option<io::Error> {
-        match &mut self.stage {
-            Stage::Connecting(_) => None,
-            Stage::Open(engine) => engine.take_error(),
-            Stage::Failed(error) => error.take(),
-        }
+impl Deref for Guard<'_> {
+    type Target = Inner;
+
+    #[inline(always)]
+    fn deref(&self) -> &Inner {
+        &self.inner
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Inner {
+        &mut self.inner
     }
 }

@@ -4,13 +4,24 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Connection, Inner, Stage};
-use crate::survey::Socket;
-use crate::{Info, publish};
+use crate::info::Info;
+use crate::notify::Notifier;
+use crate::publish;
+use crate::runtime::diag::Socket;
+use crate::runtime::{self, try_lock};
+
+/// Starts to publish this process's totals to the [`metrics`] recorder, which must have been
+/// installed. They lag by about half a second, and keep the counts of connections that end later.
+pub fn publish_metrics() {
+    publish::start();
+    let connections = runtime::handlers::<Connection>();
+    connections.iter().filter(|it| it.is_made.load(Relaxed)).for_each(|it| it.tick_now());
+}
 
 impl Inner {
     pub(super) fn report_progress(&mut self) {
         if let Stage::Open(engine) = &self.stage {
-            self.care.published.update(|| engine.stats());
+            self.published.update(|| engine.stats());
         }
     }
 
@@ -21,7 +32,7 @@ impl Inner {
 
     pub(super) fn report_end(&mut self) {
         if let Stage::Open(engine) = &self.stage
-            && self.care.published.end(|| engine.stats(), engine.outcome())
+            && self.published.end(|| engine.stats(), engine.outcome())
         {
             tracing::debug!(
                 local = ?self.local,
@@ -36,17 +47,10 @@ impl Inner {
 }
 
 impl Connection {
-    /// Until it is, a thread that is connecting may hold the lock for a long time.
-    pub fn is_made(&self) -> bool {
-        self.made.load(Relaxed)
-    }
-
-    /// Its line in a survey.
-    pub fn describe(&self) -> Option<Socket> {
-        let inner = if self.is_made() {
-            Some(self.enter())
-        } else {
-            self.inner.try_lock().ok().map(Into::into)
+    pub(super) fn diag_row(&self) -> Option<Socket> {
+        let inner = match self.is_made.load(Relaxed) {
+            true => Some(self.enter()),
+            false => try_lock(&self.inner).map(|inner| self.guard(inner)),
         };
         let mut socket = Socket { state: "connecting".into(), ..Socket::default() };
         let Some(mut inner) = inner else { return Some(socket) };
@@ -60,8 +64,7 @@ impl Connection {
         // What is waiting in the fabric belongs in the queue's length.
         engine.progress();
         let (info, stats) = (Info::of(engine, recv_poll), engine.stats());
-        self.request_care(&mut inner);
-        self.spread_news(&mut inner);
+        inner.notify(Notifier::end_call);
         Some(Socket {
             transport: Some(info.transport.to_string()),
             device: info.device,

@@ -1,59 +1,81 @@
 //! A connection that several processes hold after a fork.
 //!
-//! Each has an engine of its own. They take turns under a lock in memory that only they map, and
-//! each turn ends by leaving a snapshot there. None of them closes the connection: the kernel
-//! counts the holders of its socket, and the peer then reads the will that the last turn left.
+//! Each process has an engine of its own. They take turns under a lock in memory that only they
+//! map, and each turn ends by leaving a snapshot there. No process closes the connection: the kernel
+//! counts the holders of its socket, and the peer then reads the close record of the last turn.
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
-use std::ops::{Deref, DerefMut};
+use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::{io, mem};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::{Inner, Stage};
+use super::{Connection, Inner, Stage};
 use crate::engine::{Engine, PROMISED_BUFFERING, Snapshot};
-use crate::lifecycle;
+use crate::notify::{Notifier, Watch};
+use crate::runtime::parker::EventFd;
+use crate::runtime::{self, Cause, EventHandler, Handle, lock};
 
-/// Holds the stash of two turns.
-const STASH_RING: usize = 4 * PROMISED_BUFFERING;
-
-/// Another process may answer a ring that was meant for this one, so waiters are looked after by
-/// the clock while several processes use the connection.
-const CROWDED_VISIT: Duration = Duration::from_millis(2);
+/// Holds the spill buffers of two turns.
+const SPILL_RING: usize = 4 * PROMISED_BUFFERING;
 
 #[repr(C)]
 struct Page {
     lock: UnsafeCell<libc::pthread_mutex_t>,
     /// Counts turns. Its lowest bit names the newest snapshot, so a death never leaves half of one.
     turns: AtomicU64,
-    /// The processes that have used the connection and not let go.
-    users: AtomicU32,
+    /// The processes in which a poller is waiting for the connection.
+    pollers: AtomicU32,
     snapshots: [UnsafeCell<MaybeUninit<Snapshot>>; 2],
-    stash: [AtomicU8; STASH_RING],
+    spilled: [AtomicU8; SPILL_RING],
 }
 
 /// One process's view of the page.
 pub(super) struct Share {
     page: NonNull<Page>,
-    id: usize,
     /// The turn that this process's engine is at.
     turn: u64,
-    /// The stashed bytes before this position are in the page.
-    stash_end: u64,
-    is_user: bool,
+    /// The spilled bytes before this position are in the page.
+    spilled_end: u64,
+    /// This process is counted in the page's `pollers`.
+    is_polling: bool,
+    /// As of the start of this process's turn.
+    progress: Progress,
+}
+
+/// What another process's waiters would miss if this process took it from the fabric.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Progress {
+    /// Messages received, and notifications drained.
+    events: u64,
+    /// Reading has ended, and writing has.
+    has_ended: [bool; 2],
+}
+
+impl Progress {
+    fn of(engine: &Engine) -> Self {
+        let stats = engine.stats();
+        Self {
+            events: stats.messages_received.total() + stats.costs.events,
+            has_ended: [engine.has_reading_ended(), engine.protocol().source.is_finished()],
+        }
+    }
 }
 
 // SAFETY: the page is reached through atomics, or under its lock.
 unsafe impl Send for Share {}
 
 impl Share {
-    pub fn new(id: usize, engine: &mut Engine) -> io::Result<Self> {
+    pub fn new(engine: &mut Engine, is_polling: bool) -> io::Result<Self> {
+        if SHARERS.get().is_none() {
+            let _ = SHARERS.set(EventFd::new()?);
+        }
+        watch_sharers()?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping aliases nothing, and zeros are a valid page once its lock is set up.
         let page = unsafe {
@@ -66,8 +88,9 @@ impl Share {
             libc::pthread_mutex_init(page.cast(), &attributes);
             NonNull::new_unchecked(page.cast())
         };
-        let mut this = Self { page, id, turn: 0, stash_end: 0, is_user: false };
-        this.join();
+        let progress = Progress::of(engine);
+        let mut this = Self { page, turn: 0, spilled_end: 0, is_polling: false, progress };
+        this.set_polling(is_polling);
         this.save(engine);
         Ok(this)
     }
@@ -77,24 +100,21 @@ impl Share {
         unsafe { self.page.as_ref() }
     }
 
-    /// Counts this process as a user. True if there are others.
-    pub fn join(&mut self) -> bool {
-        self.is_user = true;
-        self.page().users.fetch_add(1, Relaxed) > 0
-    }
-
-    pub fn leave(&mut self) {
-        if mem::take(&mut self.is_user) {
-            self.page().users.fetch_sub(1, Relaxed);
+    pub fn set_polling(&mut self, is_polling: bool) {
+        match (mem::replace(&mut self.is_polling, is_polling), is_polling) {
+            (false, true) => _ = self.page().pollers.fetch_add(1, Relaxed),
+            (true, false) => _ = self.page().pollers.fetch_sub(1, Relaxed),
+            _ => {}
         }
     }
 
     /// In a child, which has not used the connection yet.
     pub fn forked(&mut self) {
-        self.is_user = false;
+        self.is_polling = false;
     }
 
-    fn begin_turn(&mut self, engine: &mut Engine) {
+    /// True if another process has had a turn since this one's last.
+    fn begin_turn(&mut self, engine: &mut Engine) -> bool {
         let page = self.page();
         // SAFETY: the lock was set up in `new`, and this thread does not hold it.
         let holder_died = unsafe {
@@ -102,31 +122,34 @@ impl Share {
                 && libc::pthread_mutex_consistent(page.lock.get()) == 0
         };
         let turn = page.turns.load(Acquire);
-        if turn != self.turn {
+        let has_resumed = turn != self.turn;
+        if has_resumed {
             // SAFETY: the lock is held, and this snapshot was complete before `turns` named it.
             let snapshot = unsafe { (*page.snapshots[turn as usize % 2].get()).assume_init_ref() };
-            let byte_at = |position| page.stash[position as usize % STASH_RING].load(Relaxed);
+            let byte_at = |position| page.spilled[position as usize % SPILL_RING].load(Relaxed);
             engine.resume(snapshot, snapshot.spilled().map(byte_at));
-            (self.turn, self.stash_end) = (turn, snapshot.spilled().end);
+            (self.turn, self.spilled_end) = (turn, snapshot.spilled().end);
         }
+        self.progress = Progress::of(engine);
         if holder_died {
             engine.recover();
         }
+        has_resumed
     }
 
     /// The caller holds the lock, or is the only one who has the page.
     fn save(&mut self, engine: &mut Engine) {
         let Some(snapshot) = engine.snapshot() else { return };
-        let (page, stash, turn) = (self.page(), snapshot.spilled(), self.turn + 1);
-        let first_new = self.stash_end.clamp(stash.start, stash.end);
-        let new_bytes = engine.spilled_bytes((first_new - stash.start) as usize);
+        let (page, spilled, turn) = (self.page(), snapshot.spilled(), self.turn + 1);
+        let first_new = self.spilled_end.clamp(spilled.start, spilled.end);
+        let new_bytes = engine.spilled_bytes((first_new - spilled.start) as usize);
         for (position, byte) in (first_new..).zip(new_bytes) {
-            page.stash[position as usize % STASH_RING].store(byte, Relaxed);
+            page.spilled[position as usize % SPILL_RING].store(byte, Relaxed);
         }
         // SAFETY: nobody else is in the page.
         unsafe { (*page.snapshots[turn as usize % 2].get()).write(snapshot) };
         page.turns.store(turn, Release);
-        (self.turn, self.stash_end) = (turn, stash.end);
+        (self.turn, self.spilled_end) = (turn, spilled.end);
     }
 }
 
@@ -137,65 +160,68 @@ impl Drop for Share {
     }
 }
 
-/// A connection's lock. For a shared connection it is also this process's turn.
-pub(crate) struct Guard<'a>(MutexGuard<'a, Inner>);
-
-impl<'a> From<MutexGuard<'a, Inner>> for Guard<'a> {
-    #[inline(always)]
-    fn from(mut inner: MutexGuard<'a, Inner>) -> Self {
-        if inner.share.is_some() {
-            inner.begin_turn();
-        }
-        Self(inner)
-    }
-}
-
-impl Drop for Guard<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.0.share.is_some() {
-            self.0.end_turn();
-        }
-    }
-}
-
-impl Deref for Guard<'_> {
-    type Target = Inner;
-
-    #[inline(always)]
-    fn deref(&self) -> &Inner {
-        &self.0
-    }
-}
-
-impl DerefMut for Guard<'_> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Inner {
-        &mut self.0
-    }
-}
-
 impl Inner {
     #[cold]
-    fn begin_turn(&mut self) {
-        if let Self { share: Some(share), stage: Stage::Open(engine), .. } = self {
-            share.begin_turn(engine);
+    pub(super) fn begin_turn(&mut self, connection: &Connection) {
+        if let Self { share: Some(share), stage: Stage::Open(engine), .. } = self
+            && share.begin_turn(engine)
+        {
+            self.notify_for(connection, Notifier::resumed);
         }
     }
 
     #[cold]
-    fn end_turn(&mut self) {
+    pub(super) fn end_turn(&mut self, connection: &Connection) {
         let Self { share: Some(share), stage: Stage::Open(engine), .. } = self else { return };
-        engine.write_close_record(self.options.linger == Some(Duration::ZERO));
+        engine.write_close_record(self.options.resets_on_close());
         share.save(engine);
+        share.set_polling(self.notifier.has_pollers());
+        let has_other_pollers = share.page().pollers.load(Relaxed) > share.is_polling.into();
         // SAFETY: `begin_turn` locked it on this thread.
         unsafe { libc::pthread_mutex_unlock(share.page().lock.get()) };
-        let is_awaited = self.waiters > 0 || !self.wakers.is_empty();
-        if is_awaited
-            && share.page().users.load(Relaxed) > 1
-            && let Some(background) = lifecycle::running()
-        {
-            background.visit_in(share.id, CROWDED_VISIT);
+
+        let progress = Progress::of(engine);
+        if has_other_pollers && progress != share.progress {
+            SHARERS.get().inspect(|sharers| sharers.notify());
+        }
+        // The peer wakes the sleepers of every process for a message, but knows of no shutdown here.
+        if progress.has_ended != share.progress.has_ended {
+            connection.waiter.get().inspect(|waiter| waiter.wake());
         }
     }
+}
+
+/// Inherited by every process that shares a connection with this one. Nobody drains it, so each
+/// notification is an edge for all of them.
+static SHARERS: OnceLock<EventFd> = OnceLock::new();
+static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+
+/// Lets each polled connection catch up with the turns that other processes have taken.
+struct SharerWatch;
+
+impl EventHandler for SharerWatch {
+    fn on_event(self: Arc<Self>, _: Cause) {
+        let is_behind = |share: &Share| share.is_polling && share.page().turns.load(Acquire) != share.turn;
+        for connection in runtime::handlers::<Connection>() {
+            if connection.is_shared() && lock(&connection.inner).share.as_deref().is_some_and(is_behind) {
+                connection.on_event(Cause::Reported);
+            }
+        }
+    }
+
+    fn forked(self: Arc<Self>) {
+        IS_WATCHING.store(false, Relaxed);
+    }
+}
+
+/// Has this process's background thread hear from the processes that share its connections.
+pub(super) fn watch_sharers() -> io::Result<()> {
+    let Some(sharers) = SHARERS.get().filter(|_| !IS_WATCHING.swap(true, Relaxed)) else {
+        return Ok(());
+    };
+    let watch = |handle: Handle| {
+        handle.insert(Arc::new(SharerWatch));
+        handle.watch(sharers.as_fd(), Watch::Prompt)
+    };
+    Handle::new().and_then(watch).inspect_err(|_| IS_WATCHING.store(false, Relaxed))
 }

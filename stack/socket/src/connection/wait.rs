@@ -1,31 +1,34 @@
-//! How a blocking call waits: spin, then arm, look once more, and sleep.
+//! How a blocking call waits: spin, then arm, try once more, and sleep.
 
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Wake;
+use std::task::Waker;
 use std::time::Duration;
 use std::{hint, io, mem, ptr};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use sdp_fabric::Awaited;
-use smallvec::SmallVec;
+use rustix::thread::futex;
+use sdp_fabric::{Armed, Waiter};
 
 use super::{Connection, Guard, Inner};
-use crate::background::Watch;
 use crate::engine::{Engine, is_would_block, would_block};
-use crate::runtime::parker::Parker;
+use crate::notify::{Notifier, Port, Sleep, SleepOn};
+use crate::readiness::Readiness;
+use crate::runtime::{self, parker::Parker};
+use crate::settings::RecvPoll;
 use crate::spin::{STREAMING_AFTER, Spin, Stopwatch};
-use crate::{Readiness, RecvPoll};
+use crate::stats::Stats;
 
-/// Looks at the fabric between two looks at the clock.
-const LOOKS: u32 = 128;
+/// Polls of the fabric's memory between two readings of the clock.
+const POLLS: u32 = 128;
 
 /// While the peer copies this much by RDMA, spinning would only double the CPU time.
 const WORTH_SLEEPING: usize = 1 << 20;
 
-/// A member of a completion group has no descriptor to sleep on, so it polls this often.
-const GROUP_NAP: Duration = Duration::from_millis(1);
+/// A spin that has lasted this long runs the timers and notifies the peer, as a sleep does.
+const LONG_SPIN: Duration = Duration::from_micros(200);
 
 /// What a call is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,101 +43,122 @@ pub(crate) enum Wait {
 
 impl Wait {
     #[inline(always)]
-    pub(super) fn is_read(self) -> bool {
+    fn is_read(self) -> bool {
         matches!(self, Self::Read)
     }
 
     #[inline(always)]
-    pub(super) fn is_committed(self) -> bool {
+    fn is_committed(self) -> bool {
         matches!(self, Self::Loan | Self::Close(Some(_)))
     }
+}
 
-    pub(super) fn interest(self) -> Readiness {
-        if self.is_read() { Readiness::READ } else { Readiness::WRITE }
+/// What one sleep is on, with all that it needs once the connection is unlocked.
+enum Sleeper<'a> {
+    Fabric(&'a Waiter, Armed),
+    EventFd(RawFd, Arc<Parker>),
+    Futex,
+}
+
+impl Connection {
+    /// Repeats `call` until it gives something other than `WouldBlock`, as the options allow.
+    pub fn block<T>(
+        &self,
+        wait: Wait,
+        mut call: impl FnMut(&mut Engine) -> io::Result<T>,
+    ) -> io::Result<T> {
+        self.lock()?.block(wait, |_| false, |engine, _| call(engine))
     }
 }
 
-/// The circumstances of one try of a call.
-#[derive(Clone, Copy)]
-pub(crate) struct Attempt {
-    pub may_block: bool,
-    /// The call has just seen a message arrive, in a conversation.
-    pub expects_one: bool,
-}
-
-const RETRY: Attempt = Attempt { may_block: true, expects_one: false };
-
-impl Connection {
+impl Guard<'_> {
+    /// As [`Connection::block`]. `is_short` says whether a result tells the caller that nothing is
+    /// left, and `call` is told whether it has just seen a reply arrive.
     #[inline(always)]
-    pub(super) fn wait<'a, T>(
-        &'a self,
-        mut inner: Guard<'a>,
+    pub fn block<T>(
+        mut self,
         wait: Wait,
-        mut call: impl FnMut(&mut Engine, Attempt) -> io::Result<T>,
-    ) -> (Guard<'a>, io::Result<T>) {
+        is_short: impl FnOnce(&T) -> bool,
+        mut call: impl FnMut(&mut Engine, bool) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let mut outcome = self.engine().and_then(|engine| call(engine, false));
+        if is_would_block(&outcome) && (!self.options.nonblocking || wait.is_committed()) {
+            (self, outcome) = self.wait(wait, call);
+        }
+        self.reads_in_a_row =
+            if wait.is_read() { self.reads_in_a_row.saturating_add(1) } else { 0 };
+        let direction = if wait.is_read() { Readiness::READ } else { Readiness::WRITE };
+        let fell_short = is_would_block(&outcome) || outcome.as_ref().is_ok_and(is_short);
+        self.notify(|notifier, port| notifier.end_transfer(port, direction, fell_short));
+        outcome
+    }
+
+    #[inline(always)]
+    fn wait<T>(
+        mut self,
+        wait: Wait,
+        mut call: impl FnMut(&mut Engine, bool) -> io::Result<T>,
+    ) -> (Self, io::Result<T>) {
         let timeout = match wait {
-            Wait::Read => inner.options.read_timeout,
-            Wait::Write | Wait::Close(None) => inner.options.write_timeout,
+            Wait::Read => self.options.read_timeout,
+            Wait::Write | Wait::Close(None) => self.options.write_timeout,
             Wait::Loan => None,
             Wait::Close(limit) => limit,
         };
-        let (side, setting) = (usize::from(!wait.is_read()), inner.options.recv_poll);
-        let peer_is_copying = !wait.is_read()
+        let (side, setting) = (usize::from(!wait.is_read()), self.options.recv_poll);
+        let is_peer_copying = !wait.is_read()
             && setting == RecvPoll::Adaptive
-            && inner.open().is_some_and(|engine| engine.advertised_len() > WORTH_SLEEPING);
-        let mut spin = if peer_is_copying {
-            Spin::default()
-        } else {
-            inner.spinners[side].start(setting, timeout)
-        };
+            && self.stage.open().is_some_and(|engine| engine.advertised_len() > WORTH_SLEEPING);
+        let mut spin =
+            if is_peer_copying { Spin::default() } else { self.spinners[side].start(setting, timeout) };
         let mut stopwatch = Stopwatch::default();
         while spin.has_budget() {
-            let saw_news;
-            (inner, saw_news) = self.spin(inner, wait);
-            let retry = Attempt { expects_one: inner.reads_in_a_row < STREAMING_AFTER, ..RETRY };
-            let outcome = inner.engine().and_then(|engine| call(engine, retry));
+            let saw_event;
+            (self, saw_event) = self.spin(wait);
+            let expects_one = self.reads_in_a_row < STREAMING_AFTER;
+            let outcome = self.engine().and_then(|engine| call(engine, expects_one));
             if !is_would_block(&outcome) {
-                inner.spinners[side].hit();
-                inner.count(|stats| &mut stats.poll_hits);
-                return (inner, outcome);
+                self.spinners[side].hit();
+                self.count(|stats| &mut stats.poll_hits);
+                return (self, outcome);
             }
-            if (spin.count_round() || !saw_news)
-                && spin.expire(
-                    self.time_spin(&mut inner, wait, &mut stopwatch),
-                    &mut inner.spinners[side],
-                )
-            {
-                inner.count(|stats| &mut stats.poll_misses);
+            if spin.count_round() || !saw_event {
+                let elapsed = stopwatch.elapsed();
+                if elapsed > LONG_SPIN {
+                    self.prepare_to_stall(wait);
+                }
+                if spin.expire(elapsed, &mut self.spinners[side]) {
+                    self.count(|stats| &mut stats.poll_misses);
+                }
             }
         }
-        self.sleep_until_done(inner, wait, timeout, stopwatch, &mut call)
+        self.sleep_until_done(wait, timeout, stopwatch, &mut |engine| call(engine, false))
     }
 
     /// Watches the fabric for a moment with the lock released. True if it showed something.
     #[inline(always)]
-    fn spin<'a>(&'a self, mut inner: Guard<'a>, wait: Wait) -> (Guard<'a>, bool) {
-        self.spread_news(&mut inner);
-        let awaited: Option<Awaited> = inner.open().and_then(|engine| {
+    fn spin(mut self, wait: Wait) -> (Self, bool) {
+        self.notify(Notifier::begin_spin);
+        let awaited = self.stage.open().and_then(|engine| {
             let room =
                 engine.wants_room() || (wait == Wait::Write && engine.is_stalled_by_fabric());
             engine.link().awaited(room)
         });
         let is_streaming = match wait {
-            Wait::Read => inner.reads_in_a_row >= STREAMING_AFTER,
+            Wait::Read => self.reads_in_a_row >= STREAMING_AFTER,
             _ => awaited.is_some_and(|awaited| awaited.includes_room()),
         };
-        let side = usize::from(!wait.is_read());
-        let (version, spinner) = (self.version.load(Relaxed), inner.spinners[side]);
-        inner.waiters += 1;
-        drop(inner);
-        let misses = match (self.waiter.get(), &awaited) {
+        let (connection, side) = (self.connection, usize::from(!wait.is_read()));
+        let (version, spinner) = (connection.version.load(Relaxed), self.spinners[side]);
+        drop(self);
+        let misses = match (connection.waiter.get(), &awaited) {
             (Some(waiter), Some(awaited)) => {
                 if is_streaming {
                     spinner.give_head_start();
                 }
-                (0..LOOKS).position(|_| {
+                (0..POLLS).position(|_| {
                     hint::spin_loop();
-                    waiter.has_events(awaited) || self.version.load(Relaxed) != version
+                    waiter.has_events(awaited) || connection.version.load(Relaxed) != version
                 })
             }
             // An adapter's queue can be polled only under the lock. The pause lets others take it.
@@ -143,160 +167,118 @@ impl Connection {
                 Some(1)
             }
         };
-        let mut inner = self.enter();
-        inner.waiters -= 1;
-        inner.spinners[side].adjust_head_start(is_streaming && misses == Some(0));
-        (inner, misses.is_some())
+        let mut this = connection.enter();
+        this.notifier.end_spin();
+        this.spinners[side].adjust_head_start(is_streaming && misses == Some(0));
+        (this, misses.is_some())
     }
 
+    /// Runs the timers that the call depends on, and notifies a peer whose help it needs. Returns
+    /// how soon this has to be done again.
     #[inline(never)]
-    fn time_spin(&self, inner: &mut Inner, wait: Wait, stopwatch: &mut Stopwatch) -> Duration {
-        let elapsed = stopwatch.elapsed();
-        // A long spin has the duties of a sleep.
-        if elapsed > Duration::from_micros(200) {
-            self.prepare_to_stall(inner, wait);
-        }
-        elapsed
-    }
-
-    /// Returns how soon this has to be done again.
-    fn prepare_to_stall(&self, inner: &mut Inner, wait: Wait) -> Option<Duration> {
-        let engine = inner.open()?;
-        let next_tick = engine.tick_transfers(self.background.started.elapsed());
-        if !wait.is_read() || engine.owes() || engine.protocol().sink.is_cancelling() {
-            engine.notify_peer();
-        }
+    fn prepare_to_stall(&mut self, wait: Wait) -> Option<Duration> {
+        let next_tick = self.stage.open()?.tick_transfers(runtime::now());
+        self.notify(|_, port| port.notify_peer(!wait.is_read()));
         next_tick
     }
 
     #[inline(never)]
-    fn sleep_until_done<'a, T>(
-        &'a self,
-        mut inner: Guard<'a>,
+    fn sleep_until_done<T>(
+        mut self,
         wait: Wait,
         timeout: Option<Duration>,
         mut stopwatch: Stopwatch,
-        call: &mut dyn FnMut(&mut Engine, Attempt) -> io::Result<T>,
-    ) -> (Guard<'a>, io::Result<T>) {
-        let mut attempt = |inner: &mut Inner| {
-            Some(inner.engine().and_then(|engine| call(engine, RETRY)))
-                .filter(|outcome| !is_would_block(outcome))
+        call: &mut dyn FnMut(&mut Engine) -> io::Result<T>,
+    ) -> (Self, io::Result<T>) {
+        let mut retry = |inner: &mut Inner| {
+            Some(inner.engine().and_then(&mut *call)).filter(|outcome| !is_would_block(outcome))
         };
+        let wants_room = |inner: &mut Inner| {
+            !wait.is_read() || inner.stage.open().is_some_and(|engine| engine.wants_room())
+        };
+        let connection = self.connection;
         loop {
-            let wants_room = |inner: &mut Inner| {
-                !wait.is_read() || inner.open().is_some_and(|engine| engine.wants_room())
+            let for_room = wants_room(&mut self);
+            let _in_group = connection.group.as_ref().map(|group| group.add_sleeper());
+            let (sleeper, on) = if let Some(waiter) = connection.waiter.get() {
+                (Sleeper::Fabric(waiter, waiter.arm(for_room)), SleepOn::Fabric)
+            } else if let Some(fd) = self.event_fd()
+                && let Some(parker) = Parker::current()
+            {
+                (Sleeper::EventFd(fd, parker), SleepOn::EventFd)
+            } else {
+                (Sleeper::Futex, SleepOn::Futex)
             };
-            let room = wants_room(&mut inner);
-            let waiter = self.waiter.get().map(|waiter| (waiter, waiter.arm(room)));
-            if waiter.is_none() {
-                self.arm_for_sleep(&mut inner, room);
-            }
-            let next_tick = self.prepare_to_stall(&mut inner, wait);
-            if let Some(outcome) = attempt(&mut inner) {
-                return (inner, outcome);
+            let sleep = Sleep { on, for_room };
+            self.notify(|notifier, port| notifier.prepare_sleep(port, sleep));
+            let next_tick = self.prepare_to_stall(wait);
+            if let Some(outcome) = retry(&mut self) {
+                return (self, outcome);
             }
             let left = timeout.map(|timeout| timeout.saturating_sub(stopwatch.elapsed()));
             if left == Some(Duration::ZERO) {
-                return (inner, Err(would_block()));
+                return (self, Err(would_block()));
             }
-            if wants_room(&mut inner) && !room {
+            if wants_room(&mut self) && !for_room {
                 continue;
             }
             // That last try may have moved on, and stalled anew.
-            let next_tick =
-                self.prepare_to_stall(&mut inner, wait).into_iter().chain(next_tick).min();
-            let nap = left.into_iter().chain(next_tick).min();
-            self.spread_news(&mut inner);
-            inner.count(|stats| &mut stats.wakeups);
-            (inner.waiters, inner.sleepers) = (inner.waiters + 1, inner.sleepers + 1);
-            let slept;
-            (inner, slept) = match waiter {
-                Some((waiter, armed)) => {
-                    drop(inner);
-                    let slept = waiter.sleep(armed, nap);
-                    (self.enter(), slept)
-                }
-                None => self.sleep_on_descriptors(inner, nap),
-            };
-            (inner.waiters, inner.sleepers) = (inner.waiters - 1, inner.sleepers - 1);
-            if let Some(outcome) = attempt(&mut inner) {
-                return (inner, outcome);
+            let limit = [left, next_tick, self.prepare_to_stall(wait)].into_iter().flatten().min();
+            self.count(|stats| &mut stats.wakeups);
+            let is_interrupted;
+            (self, is_interrupted) = self.sleep(sleeper, sleep, limit);
+            if let Some(outcome) = retry(&mut self) {
+                return (self, outcome);
             }
-            // The kernel restarts only a futex wait with no timeout by itself.
-            let kernel_decided = waiter.is_some() && nap.is_none();
-            if let Err(interrupted) = slept
+            // The kernel applies SA_RESTART only to a futex wait with no timeout.
+            let has_kernel_decided = on != SleepOn::EventFd && limit.is_none();
+            if is_interrupted
                 && !wait.is_committed()
-                && (kernel_decided || timeout.is_some() || !every_handler_restarts())
+                && (has_kernel_decided || timeout.is_some() || !every_handler_restarts())
             {
-                return (inner, Err(interrupted));
+                return (self, Err(Errno::INTR.into()));
             }
         }
     }
 
-    fn arm_for_sleep(&self, inner: &mut Inner, room: bool) {
-        // In a run of short sleeps the doorbell is this thread's alone. A visit ends that.
-        let is_alone =
-            inner.care.is_visit_near() && inner.care.claims == 0 && inner.wakers.is_empty();
-        // If this fails the background thread is woken too, and passes the news on.
-        let _ = self.watch_doorbell(inner, (!is_alone).then_some(Watch::PatientDoorbell));
-        if let Some(engine) = inner.open() {
-            engine.link().arm(room);
-            inner.care.armed = true;
-        }
-    }
+    /// Sleeps once, with the lock released. True if a signal ended the sleep.
+    fn sleep(mut self, sleeper: Sleeper, sleep: Sleep, limit: Option<Duration>) -> (Self, bool) {
+        let connection = self.connection;
+        let waker = if let Sleeper::EventFd(_, parker) = &sleeper {
+            parker.park();
+            Some(Waker::from(parker.clone()))
+        } else {
+            None
+        };
+        let version = connection.version.load(Relaxed);
+        self.notify(|notifier, port| notifier.begin_sleep(port, sleep, waker.as_ref()));
+        drop(self);
 
-    fn sleep_on_descriptors<'a>(
-        &'a self,
-        mut inner: Guard<'a>,
-        nap: Option<Duration>,
-    ) -> (Guard<'a>, io::Result<()>) {
-        let alarm = Parker::current().inspect(|parker| parker.park());
-        let doorbell = inner.doorbell();
-        let is_deaf = alarm.is_none() || (doorbell.is_none() && inner.open().is_some());
-        let nap = nap.into_iter().chain(is_deaf.then_some(GROUP_NAP)).min();
-        inner.alarms.extend(alarm.clone());
-        drop(inner);
-
-        // SAFETY: the queue pair, and so its doorbell, lives as long as the connection.
-        let doorbell = doorbell.map(|fd| unsafe { std::os::fd::BorrowedFd::borrow_raw(fd) });
-        let fds = doorbell.iter().map(|fd| PollFd::new(fd, PollFlags::IN));
-        let mut fds: SmallVec<[_; 2]> =
-            fds.chain(alarm.iter().map(|fd| PollFd::new(fd, PollFlags::IN))).collect();
-        let polled = poll(&mut fds, nap.and_then(|nap| nap.try_into().ok()).as_ref());
-        let rang = doorbell.is_some() && !fds[0].revents().is_empty();
-
-        let mut inner = self.enter();
-        if let Some(alarm) = &alarm {
-            inner.alarms.retain(|known| !Arc::ptr_eq(known, alarm));
-            alarm.resume(fds.last().is_some_and(|fd| !fd.revents().is_empty()));
-        }
-        if rang {
-            if inner.care.doorbell.is_some() {
-                self.background.note_answer();
+        let timespec = limit.and_then(|limit| limit.try_into().ok());
+        let (is_interrupted, saw_event) = match sleeper {
+            Sleeper::Fabric(waiter, armed) => (waiter.sleep(armed, limit).is_err(), false),
+            Sleeper::EventFd(fd, parker) => {
+                // SAFETY: the queue pair, and so its event descriptor, lives as long as the connection.
+                let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+                let mut fds = [PollFd::new(&fd, PollFlags::IN), PollFd::new(&parker, PollFlags::IN)];
+                let polled = poll(&mut fds, timespec.as_ref());
+                parker.resume(!fds[1].revents().is_empty());
+                (polled == Err(Errno::INTR), !fds[0].revents().is_empty())
             }
-            self.drain_doorbell(&mut inner, false);
-            if !inner.wakers.is_empty() {
-                self.arm_doorbell(&mut inner);
+            Sleeper::Futex => {
+                let flags = futex::Flags::PRIVATE;
+                let waited = futex::wait(&connection.version, flags, version, timespec.as_ref());
+                (waited == Err(Errno::INTR), false)
             }
-        }
-        (inner, if polled == Err(Errno::INTR) { Err(Errno::INTR.into()) } else { Ok(()) })
+        };
+        let mut this = connection.enter();
+        this.notify(|notifier, port| notifier.end_sleep(port, sleep, waker.as_ref(), saw_event));
+        (this, is_interrupted)
     }
 
-    pub(super) fn wake_threads(&self, inner: &mut Inner) {
-        self.version.fetch_add(1, Relaxed);
-        if inner.sleepers > 0
-            && let Some(waiter) = self.waiter.get()
-        {
-            waiter.wake();
-        }
-        inner.alarms.drain(..).for_each(Wake::wake);
-    }
-}
-
-impl Inner {
     #[inline(always)]
-    fn count(&mut self, counter: impl FnOnce(&mut crate::Stats) -> &mut u64) {
-        if let Some(engine) = self.open() {
+    pub(super) fn count(&mut self, counter: impl FnOnce(&mut Stats) -> &mut u64) {
+        if let Some(engine) = self.stage.open() {
             *counter(engine.stats_mut()) += 1;
         }
     }

@@ -50,6 +50,16 @@ pub struct Sleep {
     pub for_room: bool,
 }
 
+/// An edge-triggered poller, such as `mio`'s.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Edge<W> {
+    pub interest: Readiness,
+    /// Gives the poller an edge.
+    pub waker: W,
+    /// The event descriptor is in the poller too, where each event shows as "readable".
+    pub has_claim: bool,
+}
+
 /// How an event has reached a thread that is not waiting for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -97,8 +107,7 @@ pub struct Notifier<W> {
     parkers: Vec<W>,
     wakers: Wakers<W>,
     arrivals_seen: u64,
-    /// The interest of an edge-triggered poller, and the waker that gives it an edge.
-    edge: Option<(Readiness, W)>,
+    edge: Option<Edge<W>>,
     /// The application's pollers that listen to the event descriptor.
     claims: u32,
     /// How long an event is left to a listener in the application.
@@ -143,26 +152,23 @@ impl<W: Identity> Notifier<W> {
         }
     }
 
-    /// The connection has been made, or taken over after a fork. False if it cannot be watched.
-    pub fn open(&mut self, port: &mut impl Port<Waker = W>, source: Source) -> bool {
+    /// The connection has been made, or taken over after a fork.
+    pub fn open(&mut self, port: &mut impl Port<Waker = W>, source: Source) {
         self.source = source;
         self.wake_all(port);
         self.run_timers(port);
-        !self.has_watch_failed
     }
 
-    /// The background thread is done with the connection, or its handshake has failed.
+    /// The background thread is done with the connection.
     pub fn close(&mut self, port: &mut impl Port<Waker = W>) {
         self.source = Source::Elsewhere;
         self.set_watch(port, None);
-        self.wake_all(port);
     }
 
-    /// The application has dropped its last handle. The background thread finishes the close.
-    pub fn release(&mut self, port: &mut impl Port<Waker = W>) {
+    /// The application has dropped its last handle.
+    pub fn release(&mut self) {
         (self.is_released, self.claims) = (true, 0);
         (self.wakers, self.edge) = Default::default();
-        self.run_timers(port);
     }
 
     /// Forgets the threads, the pollers and the background thread of the parent process.
@@ -276,16 +282,18 @@ impl<W: Identity> Notifier<W> {
 /// The application's pollers.
 impl<W: Identity> Notifier<W> {
     /// What is ready now. If none of `interest` is, `waker` is woken once when some of it is.
+    /// With `is_claimed`, the caller listens to the event descriptor until then.
     pub fn add_waker(
         &mut self,
         port: &mut impl Port<Waker = W>,
         interest: Readiness,
         waker: &W,
+        is_claimed: bool,
     ) -> Readiness {
         port.poll();
         let ready = self.wake_wakers(port);
         if !ready.intersects(interest) {
-            self.wakers.add(interest, waker);
+            self.wakers.add(interest, waker, is_claimed);
         }
         self.end_call(port);
         ready
@@ -297,12 +305,12 @@ impl<W: Identity> Notifier<W> {
     }
 
     /// Starts, changes or ends an edge-triggered registration. What is ready now gives an edge.
-    pub fn set_edge(&mut self, port: &mut impl Port<Waker = W>, edge: Option<(Readiness, W)>) {
-        if let Some((_, waker)) = mem::replace(&mut self.edge, edge) {
+    pub fn set_edge(&mut self, port: &mut impl Port<Waker = W>, edge: Option<Edge<W>>) {
+        if let Some(Edge { waker, .. }) = mem::replace(&mut self.edge, edge) {
             self.wakers.remove(Readiness::all(), &waker);
         }
-        if let Some((interest, waker)) = &self.edge {
-            self.wakers.add(*interest, waker);
+        if let Some(edge) = &self.edge {
+            self.wakers.add(edge.interest, &edge.waker, false);
             self.drain_for_edge(port);
             port.poll();
             self.wake_wakers(port);
@@ -310,7 +318,7 @@ impl<W: Identity> Notifier<W> {
         self.end_call(port);
     }
 
-    /// A poller listens to the event descriptor from now on, whenever it has a waker waiting.
+    /// The event descriptor is in one more of the application's pollers.
     pub fn add_claim(&mut self, port: &mut impl Port<Waker = W>) {
         self.claims += 1;
         self.settle(port);
@@ -318,6 +326,7 @@ impl<W: Identity> Notifier<W> {
 
     pub fn remove_claim(&mut self, port: &mut impl Port<Waker = W>) {
         self.claims = self.claims.saturating_sub(1);
+        self.wakers.unclaim();
         self.settle(port);
     }
 
@@ -332,12 +341,13 @@ impl<W: Identity> Notifier<W> {
 
     #[inline(never)]
     fn await_edge(&mut self, port: &mut impl Port<Waker = W>, direction: Readiness, is_due: bool) {
-        let Some((_, waker)) = self.edge.clone().filter(|edge| edge.0.contains(direction)) else {
+        let Some(Edge { waker, .. }) = self.edge.clone().filter(|it| it.interest.contains(direction))
+        else {
             return;
         };
         self.wakers.remove(direction, &waker);
         if !port.readiness().intersects(direction) {
-            self.wakers.add(direction, &waker);
+            self.wakers.add(direction, &waker, false);
             self.drain_for_edge(port);
         } else if is_due {
             port.wake(&waker);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::SleepOn;
 use crate::readiness::Readiness;
 
 /// How the background thread watches a descriptor.
@@ -87,6 +88,8 @@ pub trait Port {
 
     fn wake(&mut self, waker: &Self::Waker);
 
-    /// Wakes the threads that are spinning, and with `futexes` those that sleep on a futex.
-    fn wake_threads(&mut self, futexes: bool);
+    fn wake_spinners(&mut self);
+
+    /// Wakes all who sleep on this futex. It follows [`wake_spinners`](Self::wake_spinners).
+    fn wake_futex(&mut self, on: SleepOn);
 }

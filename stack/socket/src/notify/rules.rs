@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
-use super::{ARRIVAL, Armed, Identity, Lease, Needs, Notifier, Port, Sleep, SleepOn, Source, Watch};
+use super::{ARRIVAL, Armed, Edge, Identity, Lease, Needs, Notifier, Port, Sleep, SleepOn, Source, Watch};
 use crate::readiness::Readiness;
 
 /// How long a lease lasts at first. Each review preempts a caller on the same core, so the time
@@ -117,11 +117,11 @@ impl<W: Identity> Notifier<W> {
         self.sleepers.iter().any(|sleep| sleep.on != SleepOn::Fabric)
     }
 
-    /// Whether the wakers belong to a poller that drains the event descriptor for them. An
-    /// edge-triggered poller takes each event for "readable", so it cannot do that for a writer.
+    /// Whether a poller will drain the event descriptor for every waker. An edge-triggered poller
+    /// takes each event for "readable", so it serves nobody but its own reader.
     fn has_claimed_wakers(&self) -> bool {
-        let has_edge_writer = self.edge.is_some() && self.wakers.want(Readiness::WRITE);
-        self.claims > 0 && !self.wakers.is_empty() && !has_edge_writer
+        let serves_all = |edge: &Edge<W>| edge.has_claim && self.wakers.is_only(Readiness::READ, &edge.waker);
+        self.wakers.has_claimed() || self.edge.as_ref().is_some_and(serves_all)
     }
 
     /// Whether a thread or a poller of the application is waiting on the event descriptor.
@@ -232,7 +232,12 @@ impl<W: Identity> Notifier<W> {
     }
 
     fn wake_threads(&mut self, port: &mut impl Port<Waker = W>) {
-        port.wake_threads(self.sleepers.iter().any(|sleep| sleep.on != SleepOn::EventFd));
+        port.wake_spinners();
+        for on in [SleepOn::Fabric, SleepOn::Futex] {
+            if self.sleepers.iter().any(|sleep| sleep.on == on) {
+                port.wake_futex(on);
+            }
+        }
         self.parkers.drain(..).for_each(|parker| port.wake(&parker));
     }
 

@@ -1,3 +1,170 @@
-//! What the stack needs of threads and of the process.
+//! What the stack needs of threads and of the process. No other module knows of fork or exit
+//! hooks, or of how the background thread waits.
 
+pub mod diag;
 pub mod parker;
+mod process;
+mod reactor;
+
+use std::any::Any;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::atomic::AtomicCell;
+use sdp_fabric::ForkGeneration;
+
+pub(crate) use process::{inherited, yield_to_exit};
+use reactor::Reactor;
+
+use crate::notify::Watch;
+
+/// Why a handler is called.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// A descriptor that it watches in this way is readable.
+    Readable(Watch),
+    /// Its control descriptor is readable, or any of its descriptors has hung up.
+    Control,
+    Timer,
+    /// Another handler has seen an event for it.
+    Reported,
+}
+
+/// The order in which a fork takes the handlers' locks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ForkStage {
+    Listeners,
+    Connections,
+}
+
+/// A lock guard of any type.
+pub(crate) trait Held {}
+impl<T> Held for MutexGuard<'_, T> {}
+
+/// Something that the background thread works for.
+pub(crate) trait EventHandler: Any + Send + Sync {
+    fn on_event(self: Arc<Self>, cause: Cause);
+
+    /// Its row in `sdp stat`.
+    fn describe(&self) -> Option<diag::Socket> {
+        None
+    }
+
+    /// Takes the lock that keeps other threads out during a fork, if it belongs to this stage.
+    fn hold_for_fork(&self, _: ForkStage) -> Option<Box<dyn Held + '_>> {
+        None
+    }
+
+    /// Runs in a forked child, with that lock released.
+    fn forked(self: Arc<Self>) {}
+
+    /// Is called until it gives true, which means that the process may end.
+    fn finish_for_exit(&self) -> bool {
+        true
+    }
+}
+
+/// A handler's entry with the background thread. In a forked child it does nothing until
+/// [`adopt`](Self::adopt) has been called.
+pub(crate) struct Handle {
+    id: usize,
+    generation: AtomicCell<ForkGeneration>,
+}
+
+impl Handle {
+    /// The first call in a process starts the background thread.
+    pub fn new() -> io::Result<Self> {
+        // A child goes on counting, because inherited handlers keep their ids.
+        static NEXT_ID: AtomicUsize = AtomicUsize::new(reactor::FIRST_ID);
+        process::start()?;
+        Ok(Self { id: NEXT_ID.fetch_add(1, Relaxed), generation: ForkGeneration::current().into() })
+    }
+
+    pub fn id(&self) -> usize {
+        self.id
+    }
+
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        self.generation.load().is_inherited()
+    }
+
+    fn reactor(&self) -> Option<&'static Reactor> {
+        process::running().filter(|_| !self.is_inherited())
+    }
+
+    /// The background thread keeps `handler` alive until [`remove`](Self::remove).
+    pub fn insert(&self, handler: Arc<dyn EventHandler>) {
+        self.reactor().inspect(|reactor| reactor.insert(self.id, handler));
+    }
+
+    /// Gives an inherited handler to this process's background thread.
+    pub fn adopt(&self, handler: Arc<dyn EventHandler>) -> io::Result<()> {
+        process::start()?.insert(self.id, handler);
+        self.generation.store(ForkGeneration::current());
+        Ok(())
+    }
+
+    pub fn remove(&self) {
+        self.reactor().inspect(|reactor| reactor.remove(self.id));
+    }
+
+    /// Watches `fd` for edges.
+    pub fn watch(&self, fd: BorrowedFd<'_>, how: Watch) -> io::Result<()> {
+        self.reactor().ok_or_else(inherited)?.watch(self.id, fd, how, false)
+    }
+
+    /// Watches `fd` promptly, and reports its edges as [`Cause::Control`].
+    pub fn watch_control(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        self.reactor().ok_or_else(inherited)?.watch(self.id, fd, Watch::Prompt, true)
+    }
+
+    /// Closing a descriptor is not enough, because a forked child may have a copy.
+    pub fn unwatch(&self, fd: BorrowedFd<'_>, how: Watch) {
+        self.reactor().inspect(|reactor| reactor.unwatch(fd, how));
+    }
+
+    /// Has the handler's timer fire after `delay`, unless it is already due sooner.
+    pub fn schedule_in(&self, delay: Duration) {
+        self.reactor().inspect(|reactor| reactor.schedule_in(self.id, delay));
+    }
+
+    /// Says that the application drains descriptors of the batched set itself.
+    pub fn note_listener(&self) {
+        self.reactor().inspect(|reactor| reactor.note_listener());
+    }
+}
+
+/// Every handler of one type.
+pub(crate) fn handlers<T: EventHandler>() -> Vec<Arc<T>> {
+    let all = process::running().map(Reactor::handlers).unwrap_or_default().into_iter();
+    all.filter_map(|handler| (handler as Arc<dyn Any + Send + Sync>).downcast().ok()).collect()
+}
+
+/// Calls the handler with this id, on the calling thread.
+pub(crate) fn report(id: usize) {
+    process::running().inspect(|reactor| reactor.dispatch(id, Cause::Reported));
+}
+
+/// The clock of the protocol's timers. A forked child goes on with its parent's.
+pub(crate) fn now() -> Duration {
+    static EPOCH: OnceLock<Instant> = OnceLock::new();
+    EPOCH.get_or_init(Instant::now).elapsed()
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `None` only if another thread holds the mutex.
+pub(crate) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}

@@ -34,7 +34,7 @@ pub use split::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
 pub use stream::SdpStream;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
-use crate::background::lock;
+use crate::runtime::lock;
 use crate::engine::misuse;
 
 /// The task that last had to wait for one thing. A socket is given the slot's waker and not the

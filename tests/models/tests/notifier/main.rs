@@ -101,13 +101,9 @@ fn larger_bounds_two_users_never_need_the_timer_where_only_arming_gives_events()
 #[test]
 fn a_defect_around_the_notifier_is_found() {
     let users = [User::thread(SleepOn::EventFd), User::poller(true)];
-    for (defect, expected) in [
-        (Defect::ArmingIgnoresRoom, "a waiter is not woken"),
-        (Defect::WatchIsLost, "a message will never be seen"),
-        (Defect::ClaimantNeverListens, "a waiter is not woken"),
-    ] {
+    for defect in [Defect::ArmingIgnoresRoom, Defect::WatchIsLost, Defect::ClaimantNeverListens] {
         let loss = explore(System::new(Source::WhileArmed, users, Some(defect))).unwrap_err();
-        assert!(loss.starts_with(expected), "{defect:?}: {loss}");
+        assert!(loss.starts_with("a waiter is not woken"), "{defect:?}: {loss}");
     }
 }
 

@@ -27,7 +27,7 @@ impl System {
     pub fn new(source: Source, users: [User; 2], defect: Option<Defect>) -> Self {
         let (mut notifier, mut world) = (Notifier::new(CLAIM_TIMEOUT), World::default());
         (world.defect, world.peer_can_always_notify) = (defect, source == Source::Always);
-        assert!(notifier.open(&mut undisturbed(&mut world, &mut Choices::default()), source));
+        notifier.open(&mut undisturbed(&mut world, &mut Choices::default()), source);
         Self { notifier, users, world }
     }
 
@@ -79,7 +79,7 @@ impl System {
         let (notifier, choices) = (&mut self.notifier, &mut Choices::default());
         let mut model = undisturbed(&mut self.world, choices);
         notifier.add_claim(&mut model);
-        notifier.add_waker(&mut model, Readiness::READ, &0);
+        notifier.add_waker(&mut model, Readiness::READ, &0, true);
         (model.world.has_data, model.world.is_readable) = (true, true);
         let watch = model.world.watch.unwrap();
         notifier.on_event(&mut model, Event::Readable(watch));

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use crate::notify::{Notifier, Port, Sleep, SleepOn};
+use crate::notify::{Edge, Notifier, Port, Sleep, SleepOn};
 use crate::readiness::Readiness;
 use crate::world::{Defect, Model, World};
 
@@ -146,7 +146,8 @@ impl Turn<'_, '_> {
             }
             1 if awaits.is_empty() => {
                 let interest = model.choices.one_of(&DIRECTIONS);
-                *awaits = interest - notifier.add_waker(*model, interest, waker);
+                let is_claimed = model.world.listens[*user];
+                *awaits = interest - notifier.add_waker(*model, interest, waker, is_claimed);
                 "a poller arms its waker"
             }
             2 if !awaits.is_empty() => {
@@ -199,13 +200,14 @@ impl Turn<'_, '_> {
                 let both = Readiness::READ | Readiness::WRITE;
                 let new = model.choices.one_of(&[Readiness::READ, Readiness::WRITE, both]);
                 (*interest, *exhausted) = (new, new);
-                match (world.listens[*user], new.contains(Readiness::READ)) {
+                let has_claim = new.contains(Readiness::READ);
+                match (world.listens[*user], has_claim) {
                     (false, true) => notifier.add_claim(*model),
                     (true, false) => notifier.remove_claim(*model),
                     _ => {}
                 }
-                model.world.listen(*user, new.contains(Readiness::READ));
-                notifier.set_edge(*model, Some((new, *waker)));
+                model.world.listen(*user, has_claim);
+                notifier.set_edge(*model, Some(Edge { interest: new, waker: *waker, has_claim }));
                 "an edge poller registers"
             }
             _ => return None,

@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use crate::choices::Choices;
-use crate::notify::{Identity, Needs, Port, Watch};
+use crate::notify::{Identity, Needs, Port, SleepOn, Watch};
 use crate::readiness::Readiness;
 
 /// A fault to plant, which shows that the check can fail.
@@ -255,10 +255,10 @@ impl Port for Model<'_> {
         self.world.is_woken[usize::from(user)] = true;
     }
 
-    fn wake_threads(&mut self, futexes: bool) {
-        if futexes {
-            self.world.fabric_futex = Request::None;
-            self.world.wake_futexes();
-        }
+    fn wake_spinners(&mut self) {}
+
+    fn wake_futex(&mut self, _: SleepOn) {
+        self.world.fabric_futex = Request::None;
+        self.world.wake_futexes();
     }
 }

@@ -4,10 +4,10 @@
 //! process. Both ends check the other's user: a user sees their own processes, and root sees all.
 //!
 //! ```
-//! use sockets_direct::{SdpListener, survey};
+//! use sockets_direct::{SdpListener, diag};
 //!
 //! let listener = SdpListener::bind("127.0.0.1:0")?;
-//! let this_process = survey::processes(&[std::process::id()])?.remove(0);
+//! let this_process = diag::processes(&[std::process::id()])?.remove(0);
 //! assert_eq!(this_process.sockets[0].local, Some(listener.local_addr()?));
 //! # Ok::<(), std::io::Error>(())
 //! ```
@@ -16,20 +16,21 @@
 //! any content, gets one page of lines. A line is a socket, as `name=value` fields between tabs; a
 //! reader skips names that it does not know. The last line of the last page is `end`.
 
-mod asking;
+mod client;
 mod line;
-mod office;
+mod server;
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
-pub use asking::processes;
-pub(crate) use office::{close_in_child, open_office};
+pub use client::processes;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+pub(super) use server::serve;
 
-use crate::{PathBytes, lifecycle};
+use crate::info::State;
+use crate::stats::PathBytes;
 
 const PREFIX: &str = "sdp/stat/";
 const END: &str = "end";
@@ -88,7 +89,7 @@ impl Socket {
     pub fn on_tcp(local: SocketAddr, peer: SocketAddr, reason: impl Into<String>) -> Self {
         Self {
             transport: Some("tcp".into()),
-            state: crate::State::Established.to_string(),
+            state: State::Established.to_string(),
             local: Some(local),
             peer: Some(peer),
             reason: Some(reason.into()),
@@ -103,7 +104,7 @@ impl Socket {
 /// cheap to repeat; a forked child answers only after such a call, or once it has an SDP socket.
 pub fn also_report(list: fn() -> Vec<Socket>) -> io::Result<()> {
     OTHER_SOCKETS.get_or_init(|| list);
-    lifecycle::background().map(drop)
+    super::process::start().map(drop)
 }
 
 fn new_socket() -> io::Result<OwnedFd> {

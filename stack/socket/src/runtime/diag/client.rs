@@ -1,4 +1,4 @@
-//! The asking end. It trusts no process to answer, or to stop answering.
+//! The client. It trusts no process to answer, or to stop answering.
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
@@ -28,16 +28,16 @@ pub fn processes(pids: &[u32]) -> io::Result<Vec<Process>> {
     })?;
     let table = String::from_utf8_lossy(&table);
     let is_wanted = |pid| pids.is_empty() || pids.contains(&pid);
-    let offices: BTreeSet<_> = (table.lines().filter_map(Office::in_row))
-        .filter(|office| may_see(own_uid(), office.uid) && is_wanted(office.pid))
+    let servers: BTreeSet<_> = (table.lines().filter_map(Server::in_row))
+        .filter(|server| may_see(own_uid(), server.uid) && is_wanted(server.pid))
         .collect();
     let mut processes = Vec::new();
-    for offices in Vec::from_iter(offices).chunks(AT_ONCE) {
-        let visits: io::Result<Vec<_>> = offices.iter().map(Office::visit).collect();
+    for servers in Vec::from_iter(servers).chunks(AT_ONCE) {
+        let answers: io::Result<Vec<_>> = servers.iter().map(Server::connect).collect();
         let asked = Instant::now();
-        for (mut process, socket) in visits?.into_iter().flatten() {
+        for (mut process, socket) in answers?.into_iter().flatten() {
             process.is_complete =
-                socket.is_some_and(|socket| hear(&socket, asked, &mut process.sockets).is_some());
+                socket.is_some_and(|socket| receive_answer(&socket, asked, &mut process.sockets).is_some());
             process.sockets.sort_by_key(|socket| (socket.local, socket.peer));
             processes.push(process);
         }
@@ -47,13 +47,13 @@ pub fn processes(pids: &[u32]) -> io::Result<Vec<Process>> {
 
 /// A socket's name, with what it claims.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Office<'a> {
+struct Server<'a> {
     pid: u32,
     uid: u32,
     name: &'a str,
 }
 
-impl<'a> Office<'a> {
+impl<'a> Server<'a> {
     fn in_row(row: &'a str) -> Option<Self> {
         let name = row.split_whitespace().nth(7)?.strip_prefix('@')?;
         let mut numbers = name.strip_prefix(PREFIX)?.split('/').map(|part| part.parse().ok());
@@ -61,7 +61,7 @@ impl<'a> Office<'a> {
     }
 
     /// Asks for the first page. There is no socket if the process has let its queue fill up.
-    fn visit(&self) -> io::Result<Option<(Process, Option<OwnedFd>)>> {
+    fn connect(&self) -> io::Result<Option<(Process, Option<OwnedFd>)>> {
         let socket = new_socket()?;
         let address = SocketAddrUnix::new_abstract_name(self.name.as_bytes());
         let (pid, uid, socket) = match address.and_then(|address| net::connect(&socket, &address)) {
@@ -87,9 +87,9 @@ fn ask(socket: &OwnedFd) -> Option<usize> {
 }
 
 /// `None` unless the answer came to its end.
-fn hear(socket: &OwnedFd, mut asked: Instant, sockets: &mut Vec<Socket>) -> Option<()> {
-    let (start, mut page, mut heard) = (Instant::now(), vec![0; LONGEST_PAGE], 0);
-    while start.elapsed() < TOTAL_TIMEOUT && heard < LONGEST_ANSWER {
+fn receive_answer(socket: &OwnedFd, mut asked: Instant, sockets: &mut Vec<Socket>) -> Option<()> {
+    let (start, mut page, mut received) = (Instant::now(), vec![0; LONGEST_PAGE], 0);
+    while start.elapsed() < TOTAL_TIMEOUT && received < LONGEST_ANSWER {
         let left = PAGE_TIMEOUT.saturating_sub(asked.elapsed()).try_into().ok();
         if poll(&mut [PollFd::new(socket, PollFlags::IN)], left.as_ref()) == Err(Errno::INTR) {
             continue;
@@ -101,7 +101,7 @@ fn hear(socket: &OwnedFd, mut asked: Instant, sockets: &mut Vec<Socket>) -> Opti
             if line == END {
                 return Some(());
             }
-            heard += line.len() + size_of::<Socket>();
+            received += line.len() + size_of::<Socket>();
             sockets.push(Socket::from_line(line));
         }
         asked = ask(socket).map(|_| Instant::now())?;
