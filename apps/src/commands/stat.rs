@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 use sockets_direct::PathBytes;
-use sockets_direct::survey::{self, Process, Socket};
+use sockets_direct::diag::{self, Process, Socket};
 use tabwriter::TabWriter;
 
 use crate::program::{printable, say};
@@ -37,7 +37,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let clears = args.watch.is_some() && io::stdout().is_terminal();
     loop {
-        let processes = survey::processes(&args.pid)?;
+        let processes = diag::processes(&args.pid)?;
         if args.json {
             let processes: Vec<_> = processes.iter().map(process_json).collect();
             say(json!({ "format": FORMAT, "processes": processes }))?;

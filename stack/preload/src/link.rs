@@ -61,6 +61,14 @@ impl Link {
         Self { stream, claim: ArcSwapOption::empty() }
     }
 
+    /// For a waker of the program's, whose wait includes the [event descriptor](Carrier::event_fd).
+    pub fn arm_stream(&self, wanted: Readiness, waker: &Waker) -> Readiness {
+        match &*self.claim.load() {
+            Some(claim) => claim.arm(wanted, waker),
+            None => self.stream.arm(wanted, waker),
+        }
+    }
+
     fn apply_options(&self, socket: &Socket, fd: RawFd) -> io::Result<()> {
         let (stream, fd) = (&self.stream, borrow(fd));
         stream.set_linger(sockopt::socket_linger(fd)?)?;
@@ -150,7 +158,7 @@ impl Carrier for Link {
     fn arm(&self, _: &Socket, interest: Events, waker: &Waker) -> Events {
         let mut wanted = readiness_of(interest);
         loop {
-            let ready = self.stream.arm(wanted, waker);
+            let ready = self.arm_stream(wanted, waker);
             if events_of(ready).intersects(interest) || !ready.intersects(wanted) {
                 return events_of(ready);
             }
@@ -185,7 +193,11 @@ impl Carrier for Link {
     }
 
     fn arrivals(&self, waker: Option<&Waker>) -> u64 {
-        waker.map_or_else(|| self.stream.arrivals(), |waker| self.stream.arm_for_arrival(waker))
+        match (waker, &*self.claim.load()) {
+            (None, _) => self.stream.arrivals(),
+            (Some(waker), None) => self.stream.arm_for_arrival(waker),
+            (Some(waker), Some(claim)) => claim.arm_for_arrival(waker),
+        }
     }
 
     fn shutdown(&self, _: &Socket, _: RawFd, how: Shutdown) -> Outcome<()> {

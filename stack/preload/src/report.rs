@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
-use sockets_direct::{SdpStream, survey};
+use sockets_direct::{SdpStream, diag};
 
 use crate::log::{self, Level, printable};
 use crate::socket::Socket;
@@ -52,7 +52,7 @@ pub fn note_tcp(socket: &Socket, role: Role, server: SocketAddr, reason: &str) {
 /// Has `sdp stat` list this process's TCP connections too. That takes the stack's thread, so call
 /// it only where that is needed anyway.
 pub fn join_diag() {
-    let _ = survey::also_report(|| table::sockets().iter().filter_map(|s| on_tcp(s)).collect());
+    let _ = diag::also_report(|| table::sockets().iter().filter_map(|s| on_tcp(s)).collect());
 }
 
 /// A program that was started for a report is worth that thread.
@@ -62,13 +62,13 @@ pub fn join_diag_if_watched() {
     }
 }
 
-fn on_tcp(socket: &Socket) -> Option<survey::Socket> {
+fn on_tcp(socket: &Socket) -> Option<diag::Socket> {
     let fallback_reason = match socket.carrier() {
         Some(carrier) => carrier.fallback_reason(),
         None => socket.notes(|notes| Some(notes.fallback_reason.as_deref()?.into())),
     }?;
     let fd = socket.descriptor().filter(|_| socket.kernel_events().is_all())?;
-    Some(survey::Socket::on_tcp(
+    Some(diag::Socket::on_tcp(
         kernel::local_addr(fd).ok()?,
         kernel::peer_addr(fd)?,
         fallback_reason,

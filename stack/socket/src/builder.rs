@@ -163,7 +163,8 @@ impl Builder {
     /// Connects to the first of the addresses that answers within 30 s.
     pub fn connect(&self, addresses: impl ToSocketAddrs) -> io::Result<SdpStream> {
         let config = self.resolved()?;
-        first_success(addresses, |address| Connection::connect(address, &config, CONNECT_TIMEOUT)).map(SdpStream::new)
+        first_success(addresses, |address| Connection::connect(address, &config, CONNECT_TIMEOUT))
+            .map(SdpStream::new)
     }
 
     /// Connects, or gives `TimedOut`.
@@ -181,7 +182,8 @@ impl Builder {
     /// Starts to connect, and returns a non-blocking stream. It becomes writable when the attempt is
     /// over; [`SdpStream::take_error`] then says whether it failed.
     pub fn connect_nonblocking(&self, address: SocketAddr) -> io::Result<SdpStream> {
-        Connection::connect_in_background(address, &*self.resolved()?, CONNECT_TIMEOUT).map(SdpStream::new)
+        Connection::connect_in_background(address, &*self.resolved()?, CONNECT_TIMEOUT)
+            .map(SdpStream::new)
     }
 
     /// These settings for an [`Engine`](crate::engine::Engine) on a fabric of this kind.

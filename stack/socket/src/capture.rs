@@ -8,9 +8,9 @@ use sdp_fabric::capture::{Exchange, Limits, Recorder};
 use sdp_fabric::{Established, QueuePair};
 use sdp_proto::{Offer, Role};
 
-use crate::runtime::lock;
 use crate::engine::misuse;
 use crate::environment::{self as env, fill};
+use crate::runtime::lock;
 
 /// Enough for a handshake.
 const LEAST_LIMIT: u64 = 4096;

@@ -25,7 +25,10 @@ impl SdpStream {
     /// Ends one claim that `claim_doorbell` made.
     #[deprecated = "drop the `EventClaim` that `claim_event_fd` returns"]
     pub fn release_doorbell(&self) {
-        let _ = self.connection().unguarded_claims.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        let _ = self
+            .connection()
+            .unguarded_claims
+            .fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
         self.connection().release_event_fd();
     }
 

@@ -120,7 +120,8 @@ impl EventHandler for Group {
         }
         // One reference is the table's, and one is this call's.
         let is_unused = Arc::strong_count(&self) <= 2;
-        let is_away = !self.has_loop_polled.swap(false, Relaxed) && !self.is_loop_asleep.load(Relaxed);
+        let is_away =
+            !self.has_loop_polled.swap(false, Relaxed) && !self.is_loop_asleep.load(Relaxed);
         if self.change_demand(|demand| demand.is_loop_away = is_away && !is_unused) {
             self.report_members();
         }

@@ -17,7 +17,7 @@ pub fn set_send_window(stream: &SdpStream, window: usize) -> io::Result<()> {
 /// True if the latest call was a read that is known to have left bytes behind. It takes no lock.
 #[inline]
 pub fn readable_hint(stream: &SdpStream) -> bool {
-    stream.connection().has_backlog()
+    stream.connection().readable_hint()
 }
 
 /// On `shm`, leaves a count that the peer can read at any time, even after this process has died.

@@ -4,12 +4,12 @@
 //! application directly. Room to write, and events that another thread took in, arrive through an
 //! eventfd. As `mio` allows, an event may claim more than is ready.
 
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Wake, Waker};
-use std::io;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -79,9 +79,7 @@ impl Registration {
 
     pub fn end(self, registry: &Registry) -> io::Result<()> {
         if let Some(claim) = &self.claim {
-            claim
-                .connection()
-                .with_early_claim(|fd| registry.deregister(&mut SourceFd(&fd)))?;
+            claim.connection().with_early_claim(|fd| registry.deregister(&mut SourceFd(&fd)))?;
         }
         registry.deregister(&mut SourceFd(&self.signal.fd.as_raw_fd()))
     }
@@ -89,15 +87,18 @@ impl Registration {
     /// Signals what is ready now, and asks to hear of the rest.
     pub fn follow(&mut self, connection: &Arc<Connection>, registry: &Registry) -> io::Result<()> {
         let (token, interests) = (self.token, self.signal.interests);
-        let register =
-            |fd| registry.register(&mut SourceFd(&fd), token, Interest::READABLE);
+        let register = |fd| registry.register(&mut SourceFd(&fd), token, Interest::READABLE);
         if interests.is_readable() && self.claim.is_none() {
-            self.claim = connection.claim_early(register)?.map(|fd| EventClaim::new(connection.clone(), fd));
+            self.claim =
+                connection.claim_early(register)?.map(|fd| EventClaim::new(connection.clone(), fd));
         }
         let mut interest = Readiness::empty();
         interest.set(Readiness::READ, interests.is_readable());
         interest.set(Readiness::WRITE, interests.is_writable());
-        connection.set_edge(Some(Edge { interest, waker: self.waker(), has_claim: self.claim.is_some() }))
+        connection.set_edge(Some(Edge {
+            interest,
+            waker: self.waker(),
+            has_claim: self.claim.is_some(),
+        }))
     }
 }
-

@@ -323,7 +323,7 @@ impl SdpStream {
     /// Takes in what has arrived, far enough to say whether `interest` is ready. No system call.
     #[inline]
     pub fn poll_ready(&self, interest: Readiness) -> Readiness {
-        if interest == Readiness::READ && self.connection.has_backlog() {
+        if interest == Readiness::READ && self.connection.readable_hint() {
             return interest;
         }
         self.connection.poll_ready(interest)

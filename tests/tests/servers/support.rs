@@ -120,10 +120,10 @@ pub fn is_background_at_rest() -> bool {
     stay_asleep(std::process::id(), |status| status.contains("sdp-background"))
 }
 
-pub fn own_sockets() -> Vec<sockets_direct::survey::Socket> {
+pub fn own_sockets() -> Vec<sockets_direct::diag::Socket> {
     let mut answer = None;
     eventually(|| {
-        answer = sockets_direct::survey::processes(&[std::process::id()]).unwrap().pop();
+        answer = sockets_direct::diag::processes(&[std::process::id()]).unwrap().pop();
         answer.as_ref().is_some_and(|process| process.is_complete)
     });
     answer.unwrap().sockets

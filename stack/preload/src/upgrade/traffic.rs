@@ -306,7 +306,7 @@ impl Bypass {
     pub fn arm_for(&mut self, shared: &ForkSharedState, interest: Events, waker: &Waker) -> Events {
         let wanted = self.data_interest(interest - Events::RDHUP);
         if !wanted.is_empty() {
-            self.data.stream.arm(wanted, waker);
+            self.data.arm_stream(wanted, waker);
         }
         self.poll(shared, interest)
     }

@@ -47,12 +47,12 @@ fn a_file_chooses_and_its_faults_are_named() {
 }
 
 #[test]
-fn a_survey_shows_what_is_on_sdp_and_why_the_rest_is_not() {
+fn sdp_stat_shows_what_is_on_sdp_and_why_the_rest_is_not() {
     under(&["both"], || {
         let (listener, (near, _far)) = (tcp_only_listener(), pair());
         let fallen = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let sockets =
-            sockets_direct::survey::processes(&[std::process::id()]).unwrap().remove(0).sockets;
+            sockets_direct::diag::processes(&[std::process::id()]).unwrap().remove(0).sockets;
         let of = |socket: &TcpStream| {
             let found =
                 sockets.iter().find(|known| known.local == socket.local_addr().ok()).unwrap();

@@ -29,7 +29,12 @@ pub struct EventClaim {
 impl EventClaim {
     /// Takes charge of a claim on `fd` that `connection` has already counted.
     pub(crate) fn new(connection: Arc<Connection>, fd: RawFd) -> Self {
-        Self { connection, fd, hung_up: AtomicBool::new(false), generation: ForkGeneration::current() }
+        Self {
+            connection,
+            fd,
+            hung_up: AtomicBool::new(false),
+            generation: ForkGeneration::current(),
+        }
     }
 
     pub(crate) fn connection(&self) -> &Connection {

@@ -201,9 +201,12 @@ struct SharerWatch;
 
 impl EventHandler for SharerWatch {
     fn on_event(self: Arc<Self>, _: Cause) {
-        let is_behind = |share: &Share| share.is_polling && share.page().turns.load(Acquire) != share.turn;
+        let is_behind =
+            |share: &Share| share.is_polling && share.page().turns.load(Acquire) != share.turn;
         for connection in runtime::handlers::<Connection>() {
-            if connection.is_shared() && lock(&connection.inner).share.as_deref().is_some_and(is_behind) {
+            if connection.is_shared()
+                && lock(&connection.inner).share.as_deref().is_some_and(is_behind)
+            {
                 connection.on_event(Cause::Reported);
             }
         }

@@ -29,21 +29,18 @@ impl Inner {
 }
 
 /// Takes lent memory away from the adapter if a panic unwinds through the call that lent it.
-struct Loan<'a>(&'a Connection);
-
-impl Loan<'_> {
-    /// `thread::panicking` would not do: it also holds in a destructor that is merely writing.
-    #[inline(always)]
-    fn during<T>(self, call: impl FnOnce() -> T) -> T {
-        let outcome = call();
-        std::mem::forget(self);
-        outcome
-    }
+struct Running<'a, C> {
+    connection: &'a Connection,
+    call: C,
+    is_lent: fn(&C) -> bool,
 }
 
-impl Drop for Loan<'_> {
+impl<C> Drop for Running<'_, C> {
+    #[inline(always)]
     fn drop(&mut self) {
-        let _ = self.0.call(Engine::revoke_loans);
+        if (self.is_lent)(&self.call) {
+            let _ = self.connection.call(Engine::revoke_loans);
+        }
     }
 }
 
@@ -155,16 +152,6 @@ impl Connection {
         }
         done
     }
-
-    /// Waits until a call that a timeout or a signal has interrupted has its memory back. `poll`
-    /// gives the call's result once it has one.
-    #[cold]
-    fn finish_interrupted(
-        &self,
-        mut poll: impl FnMut(&mut Engine) -> Option<io::Result<usize>>,
-    ) -> io::Result<usize> {
-        self.block(Wait::Loan, |engine| poll(engine).ok_or_else(would_block))?
-    }
 }
 
 impl Guard<'_> {
@@ -191,7 +178,9 @@ impl Guard<'_> {
         let Fast::Done { len, has_side_effects } = outcome else { return None };
         if inner.options.nonblocking {
             connection.next_place.store(engine.link().next_place(len), Relaxed);
-            connection.readable_hint.store(inner.share.is_none() && engine.readable_hint(), Relaxed);
+            connection
+                .readable_hint
+                .store(inner.share.is_none() && engine.readable_hint(), Relaxed);
         }
         inner.reads_in_a_row = inner.reads_in_a_row.saturating_add(1);
         self.end_fast_call(has_side_effects);
@@ -212,55 +201,55 @@ impl Guard<'_> {
     #[inline(never)]
     fn read_in_general(self, into: &mut [u8]) -> io::Result<usize> {
         let (connection, short) = (self.connection, 1..into.len());
-        // SAFETY: `into` stays borrowed until the call is finished, or `Loan` has revoked its loan.
-        let mut call = unsafe { ReadCall::new(NonNull::from(into), !self.options.nonblocking) };
-        Loan(connection).during(|| {
-            let outcome = self.block(
-                Wait::Read,
-                |len| short.contains(len),
-                #[inline(always)]
-                |engine, expects_one| {
-                    call.expect_one(expects_one);
-                    call.poll(engine)
-                },
-            );
-            match outcome {
-                Err(error) if call.is_lent() => {
-                    connection.call(|engine| call.interrupt(engine, error))?;
-                    connection.finish_interrupted(|engine| {
-                        Some(call.poll(engine)).filter(|_| call.is_finished())
-                    })
-                }
-                outcome => outcome,
+        // SAFETY: `into` stays borrowed until it is not lent, which `Running` makes sure of.
+        let call = unsafe { ReadCall::new(NonNull::from(into), !self.options.nonblocking) };
+        let Running { call, .. } = &mut Running { connection, call, is_lent: ReadCall::is_lent };
+        let outcome = self.block(
+            Wait::Read,
+            |len| short.contains(len),
+            #[inline(always)]
+            |engine, expects_one| {
+                call.expect_one(expects_one);
+                call.poll(engine)
+            },
+        );
+        match outcome {
+            // A timeout or a signal. The call cannot return while the peer can reach its memory.
+            Err(error) if call.is_lent() => {
+                connection.call(|engine| call.interrupt(engine, error))?;
+                connection.block(Wait::Loan, |engine| {
+                    Some(call.poll(engine)).filter(|_| call.is_finished()).ok_or_else(would_block)
+                })?
             }
-        })
+            outcome => outcome,
+        }
     }
 
     #[inline(never)]
     fn write_in_general(self, bytes: &[u8]) -> io::Result<usize> {
         let connection = self.connection;
-        // SAFETY: `bytes` stays borrowed until the call is finished, or `Loan` has revoked its loan.
-        let mut call = unsafe { WriteCall::new(NonNull::from(bytes), !self.options.nonblocking) };
-        let outcome = Loan(connection).during(|| {
-            let outcome = self.block(
-                Wait::Write,
-                |&len| len < bytes.len(),
-                #[inline(always)]
-                |engine, _| call.poll(engine),
-            );
-            match outcome {
-                Err(error) if call.is_lent() || call.copied() > 0 => {
-                    connection.call(|engine| call.interrupt(engine, error))?;
-                    connection.finish_interrupted(|engine| {
-                        Some(call.poll(engine)).filter(|_| call.is_finished())
-                    })
-                }
-                outcome => outcome,
-            }
-        });
+        // SAFETY: `bytes` stays borrowed until it is not lent, which `Running` makes sure of.
+        let call = unsafe { WriteCall::new(NonNull::from(bytes), !self.options.nonblocking) };
+        let Running { call, .. } = &mut Running { connection, call, is_lent: WriteCall::is_lent };
+        let outcome = self.block(
+            Wait::Write,
+            |&len| len < bytes.len(),
+            #[inline(always)]
+            |engine, _| call.poll(engine),
+        );
         if !matches!(outcome, Ok(len) if len == bytes.len()) {
             runtime::yield_to_exit();
         }
-        outcome
+        match outcome {
+            // A timeout or a signal. The call cannot return while the peer can reach its memory.
+            Err(error) if call.is_lent() => {
+                connection.call(|engine| call.interrupt(engine, error))?;
+                connection.block(Wait::Loan, |engine| {
+                    Some(call.poll(engine)).filter(|_| call.is_finished()).ok_or_else(would_block)
+                })?
+            }
+            Err(_) if call.copied() > 0 => Ok(call.copied()),
+            outcome => outcome,
+        }
     }
 }

@@ -109,8 +109,11 @@ impl Guard<'_> {
         let is_peer_copying = !wait.is_read()
             && setting == RecvPoll::Adaptive
             && self.stage.open().is_some_and(|engine| engine.advertised_len() > WORTH_SLEEPING);
-        let mut spin =
-            if is_peer_copying { Spin::default() } else { self.spinners[side].start(setting, timeout) };
+        let mut spin = if is_peer_copying {
+            Spin::default()
+        } else {
+            self.spinners[side].start(setting, timeout)
+        };
         let mut stopwatch = Stopwatch::default();
         while spin.has_budget() {
             let saw_event;
@@ -260,7 +263,8 @@ impl Guard<'_> {
             Sleeper::EventFd(fd, parker) => {
                 // SAFETY: the queue pair, and so its event descriptor, lives as long as the connection.
                 let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-                let mut fds = [PollFd::new(&fd, PollFlags::IN), PollFd::new(&parker, PollFlags::IN)];
+                let mut fds =
+                    [PollFd::new(&fd, PollFlags::IN), PollFd::new(&parker, PollFlags::IN)];
                 let polled = poll(&mut fds, timespec.as_ref());
                 parker.resume(!fds[1].revents().is_empty());
                 (polled == Err(Errno::INTR), !fds[0].revents().is_empty())

@@ -173,13 +173,11 @@ impl Engine {
 
     /// What would not block now, as of the latest [`progress`](Self::progress).
     pub fn readiness(&mut self) -> Readiness {
-        let failed = self.state.failure.is_some();
-        let read_ended = failed || self.state.protocol.sink.is_ended() || self.state.unread.shut;
         let mut ready = Readiness::empty();
         ready.set(Readiness::READ, self.is_readable());
         ready.set(Readiness::WRITE, self.is_writable());
         ready.set(Readiness::URGENT, self.state.urgent.is_waiting());
-        ready.set(Readiness::READ_CLOSED, read_ended);
+        ready.set(Readiness::READ_CLOSED, self.has_reading_ended());
         ready.set(Readiness::WRITE_CLOSED, self.state.sending.shut || self.is_reset());
         ready.set(Readiness::ERROR, self.is_reset() && !self.state.failure_reported);
         ready
@@ -211,9 +209,14 @@ impl Engine {
 
     /// Grows whenever there is more to read, be it the end of the stream.
     pub(crate) fn arrivals(&self) -> u64 {
-        let State { stats, protocol, failure, unread, .. } = &self.state;
-        let ended = protocol.sink.is_ended() || failure.is_some() || unread.shut;
+        let (stats, ended) = (&self.state.stats, self.has_reading_ended());
         stats.received.total() + stats.messages_received.of(Mid::SRC_AVAIL) + u64::from(ended)
+    }
+
+    /// Whether nothing more will arrive, though some may still be unread.
+    pub(crate) fn has_reading_ended(&self) -> bool {
+        let State { protocol, failure, unread, .. } = &self.state;
+        failure.is_some() || protocol.sink.is_ended() || unread.shut
     }
 
     /// Whether something must still be sent or finished, even if no call comes.

@@ -156,10 +156,6 @@ impl Engine {
         len
     }
 
-    pub(crate) fn has_staged(&self) -> bool {
-        !self.staged.is_empty()
-    }
-
     /// Whether payload is waiting for room, and not for credits or for a reply.
     #[inline(always)]
     pub(crate) fn is_stalled_by_fabric(&self) -> bool {

@@ -341,7 +341,8 @@ impl<W: Identity> Notifier<W> {
 
     #[inline(never)]
     fn await_edge(&mut self, port: &mut impl Port<Waker = W>, direction: Readiness, is_due: bool) {
-        let Some(Edge { waker, .. }) = self.edge.clone().filter(|it| it.interest.contains(direction))
+        let Some(Edge { waker, .. }) =
+            self.edge.clone().filter(|it| it.interest.contains(direction))
         else {
             return;
         };

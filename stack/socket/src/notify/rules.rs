@@ -3,7 +3,9 @@
 use std::mem;
 use std::time::Duration;
 
-use super::{ARRIVAL, Armed, Edge, Identity, Lease, Needs, Notifier, Port, Sleep, SleepOn, Source, Watch};
+use super::{
+    ARRIVAL, Armed, Edge, Identity, Lease, Needs, Notifier, Port, Sleep, SleepOn, Source, Watch,
+};
 use crate::readiness::Readiness;
 
 /// How long a lease lasts at first. Each review preempts a caller on the same core, so the time
@@ -70,11 +72,12 @@ impl<W: Identity> Notifier<W> {
         let must_stay_armed = self.source == Source::WhileArmed;
 
         // A thread in a call does what is owed. The lease ends if a signal handler holds it up.
-        let has_polling_thread = self.spinners > 0
-            || self.sleeps(next).any(|sleep| sleep.for_room || !needs.wants_room);
+        let has_polling_thread =
+            self.spinners > 0 || self.sleeps(next).any(|sleep| sleep.for_room || !needs.wants_room);
         let has_unattended_work = needs.owes && !(has_polling_thread && is_leased);
-        let needs_background =
-            self.is_released || sleeps_on(SleepOn::Futex) || (has_wakers && !self.has_claimed_wakers());
+        let needs_background = self.is_released
+            || sleeps_on(SleepOn::Futex)
+            || (has_wakers && !self.has_claimed_wakers());
 
         let needs_event = needs_background
             || has_wakers
@@ -120,7 +123,8 @@ impl<W: Identity> Notifier<W> {
     /// Whether a poller will drain the event descriptor for every waker. An edge-triggered poller
     /// takes each event for "readable", so it serves nobody but its own reader.
     fn has_claimed_wakers(&self) -> bool {
-        let serves_all = |edge: &Edge<W>| edge.has_claim && self.wakers.is_only(Readiness::READ, &edge.waker);
+        let serves_all =
+            |edge: &Edge<W>| edge.has_claim && self.wakers.is_only(Readiness::READ, &edge.waker);
         self.wakers.has_claimed() || self.edge.as_ref().is_some_and(serves_all)
     }
 

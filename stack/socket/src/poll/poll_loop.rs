@@ -70,7 +70,7 @@ impl<T> Pollable<&EventSet> for Entry<T> {
             let claim = stream.claim_event_fd().ok().flatten();
             self.claim = claim.filter(|claim| events.add_stream(claim, key).is_ok());
         }
-        self.source.arm(self.interest, &self.waker)
+        self.source.arm(self.interest, &self.waker, self.claim.as_ref())
     }
 
     #[inline]
@@ -276,9 +276,7 @@ impl<T> PollLoop<T> {
         awaits_reply: bool,
         handler: &mut impl FnMut(Key, &Source, &mut T, Readiness) -> Next,
     ) -> usize {
-        if self.remote.group.has_members() {
-            self.remote.group.poll();
-        }
+        self.remote.group.poll();
         if self.has_remote_work() {
             self.take_remote_work();
         }
@@ -330,10 +328,7 @@ impl<T> PollLoop<T> {
 
     fn arm_all(&mut self) {
         self.poller.arm_all(&self.remote.shared.events);
-        if self.remote.group.has_members() {
-            self.remote.group.queues.arm();
-            self.remote.group.poll();
-        }
+        self.remote.group.arm();
     }
 
     fn sleep(
@@ -359,7 +354,9 @@ impl<T> PollLoop<T> {
         self.waits.sleeps += u64::from(timeout != Some(Duration::ZERO));
         self.waits.publish();
         let mut buffer = [MaybeUninit::uninit(); 256];
+        self.remote.group.set_loop_asleep(true);
         let events = self.remote.shared.events.wait(&mut buffer, timeout);
+        self.remote.group.set_loop_asleep(false);
         self.remote.shared.inbox.flag.resume();
         let now = self.read_clock();
         self.pacer.note_answer(events.as_ref().is_ok_and(|events| events.len() > 0), || now);

@@ -3,6 +3,7 @@ use std::task::Waker;
 
 use rustix::event::epoll::EventFlags;
 
+use crate::connection::EventClaim;
 use crate::listener::SdpListener;
 use crate::readiness::Readiness;
 use crate::stream::SdpStream;
@@ -53,10 +54,17 @@ impl Source {
     }
 
     /// True if it can be left alone until `waker` is woken.
-    pub(super) fn arm(&self, interest: Readiness, waker: &Waker) -> bool {
+    pub(super) fn arm(
+        &self,
+        interest: Readiness,
+        waker: &Waker,
+        claim: Option<&EventClaim>,
+    ) -> bool {
         let ready = match self {
             _ if interest.is_empty() => return true,
-            Self::Stream(stream) => stream.arm(interest, waker),
+            Self::Stream(stream) => {
+                claim.map_or_else(|| stream.arm(interest, waker), |it| it.arm(interest, waker))
+            }
             Self::Listener(listener) => listener.arm(waker),
             Self::Fd(_) => Readiness::empty(),
         };

@@ -30,7 +30,6 @@ pub(super) fn start() -> io::Result<&'static Reactor> {
     if let Some(reactor) = running() {
         return Ok(reactor);
     }
-    hook_fork();
     while IS_STARTING.swap(true, Acquire) {
         thread::yield_now();
     }
@@ -42,8 +41,11 @@ pub(super) fn start() -> io::Result<&'static Reactor> {
 fn start_first() -> io::Result<&'static Reactor> {
     static IS_HOOKED: AtomicBool = AtomicBool::new(false);
     if !IS_HOOKED.swap(true, Relaxed) {
-        // SAFETY: the function is this crate's, and may run at exit.
-        unsafe { libc::atexit(flush_at_exit) };
+        // SAFETY: the functions are this crate's, and may run at those moments.
+        unsafe {
+            libc::pthread_atfork(Some(prepare_fork), Some(in_parent), Some(in_child));
+            libc::atexit(flush_at_exit);
+        }
     }
     // A child must not inherit the clock half initialized.
     now();
@@ -53,15 +55,6 @@ fn start_first() -> io::Result<&'static Reactor> {
         tracing::warn!(%error, "this process will not show in sdp stat");
     }
     Ok(reactor)
-}
-
-/// From now on, a forked child can tell what it has inherited.
-pub(super) fn hook_fork() {
-    static IS_HOOKED: AtomicBool = AtomicBool::new(false);
-    if !IS_HOOKED.swap(true, Relaxed) {
-        // SAFETY: the functions are this crate's, and may run at those moments.
-        unsafe { libc::pthread_atfork(Some(prepare_fork), Some(in_parent), Some(in_child)) };
-    }
 }
 
 #[cold]

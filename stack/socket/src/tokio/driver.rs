@@ -1,7 +1,7 @@
 //! Turns a non-blocking stream's calls into polls.
 //!
-//! The doorbell is in the runtime's own poller, so the peer's ring wakes a task with no thread in
-//! between. A ring does not say which direction it is for: it wakes both, and the first answers it.
+//! The event descriptor is in the runtime's own poller, so an event wakes a task with no thread in
+//! between. An event does not say which direction it is for: it wakes both, and the first drains it.
 
 use std::io;
 use std::sync::Arc;
@@ -28,25 +28,25 @@ impl Wake for Tasks {
 
 pub(super) struct Driver {
     pub stream: SdpStream,
-    doorbell: Option<AsyncFd<EventClaim>>,
+    claim: Option<AsyncFd<EventClaim>>,
     tasks: Arc<Tasks>,
 }
 
 impl Driver {
     pub fn new(stream: SdpStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        let mut this = Self { stream, doorbell: None, tasks: Arc::default() };
-        this.listen_to_doorbell()?;
+        let mut this = Self { stream, claim: None, tasks: Arc::default() };
+        this.claim_event_fd()?;
         Ok(this)
     }
 
-    /// Without its doorbell, as while it connects, a stream is woken by the background thread.
-    pub fn listen_to_doorbell(&mut self) -> io::Result<()> {
-        if self.doorbell.is_none()
+    /// Without a claim, as while it connects, a stream is woken by the background thread.
+    pub fn claim_event_fd(&mut self) -> io::Result<()> {
+        if self.claim.is_none()
             && let Some(claim) = self.stream.claim_event_fd()?
         {
             // SAFETY: the claim keeps its descriptor open, and always names the same one.
-            self.doorbell =
+            self.claim =
                 Some(unsafe { AsyncFd::register_with_interest(claim, Interest::READABLE) }?);
         }
         Ok(())
@@ -74,27 +74,32 @@ impl Driver {
 
     pub fn poll_ready(&self, cx: &mut Context<'_>, direction: Readiness) -> Poll<io::Result<()>> {
         let slot = &self.tasks.0[usize::from(direction == Readiness::WRITE)];
-        // First, so that a ring at any later moment finds the task.
+        // First, so that an event at any later moment finds the task.
         slot.set(cx.waker());
-        self.answer_rings()?;
-        if !self.stream.arm(direction, &slot.clone().into()).intersects(direction) {
+        self.drain_events()?;
+        let waker = slot.clone().into();
+        let ready = match &self.claim {
+            Some(claim) => claim.get_ref().arm(direction, &waker),
+            None => self.stream.arm(direction, &waker),
+        };
+        if !ready.intersects(direction) {
             return Poll::Pending;
         }
         slot.take();
         Poll::Ready(Ok(()))
     }
 
-    /// Afterwards, the next ring wakes both tasks.
-    fn answer_rings(&self) -> io::Result<()> {
-        let Some(doorbell) = &self.doorbell else { return Ok(()) };
+    /// Afterwards, the next event wakes both tasks.
+    fn drain_events(&self) -> io::Result<()> {
+        let Some(claim) = &self.claim else { return Ok(()) };
         let both = Waker::from(self.tasks.clone());
-        while !doorbell.get_ref().has_hung_up()
-            && let Poll::Ready(mut ring) =
-                doorbell.poll_read_ready(&mut Context::from_waker(&both))?
+        while !claim.get_ref().has_hung_up()
+            && let Poll::Ready(mut event) =
+                claim.poll_read_ready(&mut Context::from_waker(&both))?
         {
-            let hung_up = ring.ready().is_read_closed();
-            ring.clear_ready();
-            doorbell.get_ref().drain(hung_up);
+            let hung_up = event.ready().is_read_closed();
+            event.clear_ready();
+            claim.get_ref().drain(hung_up);
         }
         Ok(())
     }

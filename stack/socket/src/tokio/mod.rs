@@ -34,8 +34,8 @@ pub use split::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
 pub use stream::SdpStream;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
-use crate::runtime::lock;
 use crate::engine::misuse;
+use crate::runtime::lock;
 
 /// The task that last had to wait for one thing. A socket is given the slot's waker and not the
 /// task's, so cancelled tasks do not pile up there.

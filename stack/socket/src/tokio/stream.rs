@@ -37,7 +37,7 @@ impl SdpStream {
             if let Err(not_connected) = driver.stream.peer_addr() {
                 return Err(driver.stream.take_error()?.unwrap_or(not_connected));
             }
-            driver.listen_to_doorbell()?;
+            driver.claim_event_fd()?;
             Ok(Self(driver))
         })
         .await

@@ -19,11 +19,20 @@ pub enum Call {
 pub enum User {
     Absent,
     /// Makes blocking calls.
-    Thread { sleeps_on: SleepOn, call: Call },
+    Thread {
+        sleeps_on: SleepOn,
+        call: Call,
+    },
     /// Arms a waker, as tokio and the poll loop do. With `may_claim` it takes and ends claims.
-    Poller { may_claim: bool, awaits: Readiness },
+    Poller {
+        may_claim: bool,
+        awaits: Readiness,
+    },
     /// Calls until a direction is exhausted and then expects an edge, as with `mio`.
-    EdgePoller { interest: Readiness, exhausted: Readiness },
+    EdgePoller {
+        interest: Readiness,
+        exhausted: Readiness,
+    },
 }
 
 impl User {
@@ -93,7 +102,8 @@ impl Turn<'_, '_> {
             // It may wake at any time, for a timeout or a signal.
             Call::Asleep(direction, sleep) => {
                 let world = &mut *self.model.world;
-                let saw_event = parker.is_some() && world.is_readable && self.model.choices.either();
+                let saw_event =
+                    parker.is_some() && world.is_readable && self.model.choices.either();
                 (world.is_woken[self.user], world.sleeps_on_futex[self.user]) = (false, false);
                 self.notifier.end_sleep(self.model, sleep, parker.as_ref(), saw_event);
                 ("a thread wakes", direction, false)

@@ -123,7 +123,8 @@ impl World {
     }
 
     pub fn can_do_owed_work(&self) -> bool {
-        self.owed.is_some_and(|owed| if owed == Owed::Room { self.has_room } else { self.has_credit })
+        self.owed
+            .is_some_and(|owed| if owed == Owed::Room { self.has_room } else { self.has_credit })
     }
 }
 

@@ -36,8 +36,9 @@ pub fn processes(pids: &[u32]) -> io::Result<Vec<Process>> {
         let answers: io::Result<Vec<_>> = servers.iter().map(Server::connect).collect();
         let asked = Instant::now();
         for (mut process, socket) in answers?.into_iter().flatten() {
-            process.is_complete =
-                socket.is_some_and(|socket| receive_answer(&socket, asked, &mut process.sockets).is_some());
+            process.is_complete = socket.is_some_and(|socket| {
+                receive_answer(&socket, asked, &mut process.sockets).is_some()
+            });
             process.sockets.sort_by_key(|socket| (socket.local, socket.peer));
             processes.push(process);
         }

@@ -1,7 +1,7 @@
 use std::io::Write;
 use std::net::SocketAddr;
 
-use sockets_direct::survey::{Process, Socket, also_report, processes};
+use sockets_direct::diag::{Process, Socket, also_report, processes};
 use sockets_direct::{Builder, SdpListener};
 
 use crate::support::*;
