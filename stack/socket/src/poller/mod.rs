@@ -9,7 +9,7 @@ mod event_set;
 mod inbox;
 mod pacer;
 
-use std::collections::VecDeque;
+use std::mem;
 
 use slab::Slab;
 
@@ -66,7 +66,9 @@ pub struct Poller<T> {
     slots: Slab<Slot<T>>,
     generation: u32,
     /// In the order of their turns. Keys of removed sources are dropped when their turn comes.
-    busy: VecDeque<Key>,
+    busy: Vec<Key>,
+    /// Where in `busy` the latest pass ran out of room, or zero.
+    resume_at: usize,
     cooling: u64,
     /// The owner's clock, in any unit. The owner advances it.
     pub now: u64,
@@ -80,7 +82,7 @@ fn slot_of<T>(slots: &mut Slab<Slot<T>>, key: Key) -> Option<&mut Slot<T>> {
 impl<T> Poller<T> {
     /// A busy source is armed once it has been idle for `cooling`, in the unit of `now`.
     pub fn new(cooling: u64) -> Self {
-        Self { slots: Slab::new(), generation: 0, busy: VecDeque::new(), cooling, now: 0 }
+        Self { slots: Slab::new(), generation: 0, busy: Vec::new(), resume_at: 0, cooling, now: 0 }
     }
 
     /// The number of sources.
@@ -134,7 +136,7 @@ impl<T> Poller<T> {
         if let Some(slot) = slot_of(&mut self.slots, key)
             && slot.busy_since.replace(self.now).is_none()
         {
-            self.busy.push_back(key);
+            self.busy.push(key);
         }
     }
 
@@ -150,11 +152,20 @@ impl<T> Poller<T> {
     where
         T: Pollable<Context>,
     {
-        let (mut count, mut index) = (0, 0);
-        while let Some(&key) = self.busy.get(index) {
+        let mut skipped = mem::take(&mut self.resume_at).min(self.busy.len());
+        let (mut count, mut index) = (0, skipped);
+        loop {
+            let Some(&key) = self.busy.get(index) else {
+                if skipped == 0 {
+                    return count;
+                }
+                self.busy.rotate_left(skipped);
+                index -= mem::take(&mut skipped);
+                continue;
+            };
             if count == most {
-                self.busy.rotate_left(index);
-                break;
+                self.resume_at = index;
+                return count;
             }
             if let Some(&later) = self.busy.get(index + PREFETCH_AHEAD)
                 && let Some(later) = slot_of(&mut self.slots, later)
@@ -184,10 +195,9 @@ impl<T> Poller<T> {
             if stays {
                 index += 1;
             } else {
-                self.busy.swap_remove_back(index);
+                self.busy.swap_remove(index);
             }
         }
-        count
     }
 
     /// Arms every busy source, except those that have an event already.
