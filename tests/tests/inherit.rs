@@ -1,12 +1,15 @@
 //! Inheritable sockets across `fork`.
 
 use std::io::{ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, mpsc};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sdp_tests::{PATIENCE, expect_end, expect_pattern, pattern};
+use sockets_direct::internal::Parker;
 use sockets_direct::{Builder, Readiness, SdpStream, Transport};
 
 /// A child holds every test's sockets, so they run one at a time.
@@ -140,7 +143,7 @@ fn a_holder_that_is_killed_while_polling_harms_nobody() {
 }
 
 #[test]
-fn a_waker_is_woken_although_another_process_answers_the_doorbell() {
+fn a_waker_is_woken_although_another_process_drains_the_event() {
     struct Flag(mpsc::Sender<()>);
     impl Wake for Flag {
         fn wake(self: std::sync::Arc<Self>) {
@@ -162,7 +165,42 @@ fn a_waker_is_woken_although_another_process_answers_the_doorbell() {
         woken.recv_timeout(PATIENCE / 2).unwrap();
         expect_pattern(&shared, round, 1, 1);
     }
+    assert_eq!(shared.stats().timer_rescues, 0);
     child.kill();
+}
+
+#[test]
+fn a_shutdown_in_one_process_ends_a_read_in_another() {
+    let _alone = alone();
+    let (shared, peer) = pair();
+    let child = fork(|| {
+        shared.set_read_timeout(None).unwrap();
+        (&shared).write_all(&pattern(0, 1)).unwrap();
+        expect_end(&shared);
+    });
+    expect_pattern(&peer, 0, 1, 1);
+    sdp_tests::eventually(|| shared.stats().wakeups > 0);
+    shared.shutdown(Shutdown::Read).unwrap();
+    assert_eq!(child.status(), 0);
+}
+
+/// With one descriptor between them, either process could drain the other's wake-up.
+#[test]
+fn a_child_does_not_share_the_parker_of_the_thread_that_forked() {
+    let _alone = alone();
+    let _sockets = pair();
+    let is_readable = |parker: &Parker| {
+        poll(&mut [PollFd::new(parker, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    };
+    let parents = Parker::current().unwrap();
+    let child = fork(|| {
+        let own = Parker::current().unwrap();
+        own.park();
+        own.wake_by_ref();
+        assert!(is_readable(&own));
+    });
+    assert_eq!(child.status(), 0);
+    assert!(!is_readable(&parents));
 }
 
 #[test]
@@ -208,7 +246,7 @@ fn a_child_is_refused_other_sockets_and_does_not_keep_them_open() {
 }
 
 #[test]
-fn two_ends_meet_under_a_name_and_see_each_others_tally() {
+fn two_ends_meet_under_a_name_and_see_each_others_bytes_consumed() {
     let _alone = alone();
     let builder = plain().rendezvous(format!("sdp-test/{}", std::process::id()));
     let listener = builder.bind("127.0.0.1:9999").unwrap();

@@ -113,7 +113,7 @@ impl Drop for Sleeper<'_> {
 impl EventHandler for Group {
     fn on_event(self: Arc<Self>, cause: Cause) {
         if cause != Cause::Timer {
-            self.queues.answer();
+            self.queues.drain_fd();
             // The loop may be asleep, and count on the arming that this event has used up.
             self.queues.arm();
             return self.report_members();

@@ -1,6 +1,7 @@
 //! What must be shown between two hosts. `tests/lab/suite` runs this program in both guests at
 //! once, one test at a time, and each test has a part for either guest.
 
+mod background;
 mod costs;
 mod fabric;
 mod faults;
@@ -9,4 +10,3 @@ mod paths;
 mod scale;
 mod sockets;
 mod streams;
-mod tending;

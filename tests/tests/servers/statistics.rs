@@ -64,16 +64,16 @@ impl tracing::Subscriber for Collector {
     fn exit(&self, _: &span::Id) {}
 }
 
-fn start_publishing() {
+pub fn start_publishing() {
     assert!(metrics::set_global_recorder(Collector).is_ok());
     publish_metrics();
 }
 
-fn value(name: &str) -> u64 {
+pub fn value(name: &str) -> u64 {
     VALUES.lock().unwrap()[name].load(Ordering::Relaxed)
 }
 
-fn open_connections() -> f64 {
+pub fn open_connections() -> f64 {
     f64::from_bits(value("sdp_connections"))
 }
 

@@ -206,7 +206,14 @@ pub fn with_server(
     server: impl FnOnce(SdpListener) + Send + 'static,
     clients: impl FnOnce(SocketAddr),
 ) {
-    let listener = listen(&Default::default());
+    with_server_on(listen(&Default::default()), server, clients);
+}
+
+pub fn with_server_on(
+    listener: SdpListener,
+    server: impl FnOnce(SdpListener) + Send + 'static,
+    clients: impl FnOnce(SocketAddr),
+) {
     let handle = listener.try_clone().unwrap();
     let server = thread::spawn(move || server(listener));
     clients(handle.local_addr().unwrap());

@@ -50,7 +50,7 @@ fn blocking_calls_in_a_row_seldom_wake_the_background_thread() {
         converse(&stream, 1000);
         let (sleeps, millis) = (background_sleeps() - before, start.elapsed().as_millis());
         println!("measured: the background thread slept {sleeps} times in {millis} ms");
-        // Its visits grow with the time taken, and not with the messages.
+        // Its wake-ups grow with the time taken, and not with the messages.
         assert!(sleeps <= 20 + millis / 8);
         stream.close().unwrap();
     };
