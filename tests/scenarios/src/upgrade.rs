@@ -15,7 +15,7 @@ fn byte_at(position: usize) -> u8 {
 
 /// One direction of all three streams.
 #[derive(Default)]
-struct Lane {
+struct Channels {
     tcp: VecDeque<u8>,
     tcp_written: u64,
     tcp_ended: bool,
@@ -47,14 +47,14 @@ struct End {
 struct World {
     ends: [End; 2],
     /// By sender.
-    lanes: [Lane; 2],
+    directions: [Channels; 2],
     is_reset: bool,
     switches: u32,
     resends: u32,
     rescues: u32,
 }
 
-impl Lane {
+impl Channels {
     fn send_on_tcp(&mut self, byte: u8) -> bool {
         assert!(!self.tcp_ended, "a write after the FIN");
         let has_room = self.tcp.len() < TCP_BUFFER;
@@ -68,21 +68,23 @@ impl Lane {
 
 impl World {
     fn write(&mut self, me: usize, may_switch: bool) {
-        let (end, lane) = (&mut self.ends[me], &mut self.lanes[me]);
-        if end.has_shut || lane.tcp_ended || self.is_reset {
+        let (end, channels) = (&mut self.ends[me], &mut self.directions[me]);
+        if end.has_shut || channels.tcp_ended || self.is_reset {
             return;
         }
         let byte = byte_at(end.written);
         match if end.is_plain { Writing::Tcp } else { end.state.writing() } {
             Writing::Invited if may_switch => {
-                lane.offset = Some(lane.tcp_written);
+                channels.offset = Some(channels.tcp_written);
                 end.state.switched();
                 self.switches += 1;
             }
-            Writing::Tcp | Writing::Invited => end.written += usize::from(lane.send_on_tcp(byte)),
+            Writing::Tcp | Writing::Invited => {
+                end.written += usize::from(channels.send_on_tcp(byte))
+            }
             Writing::Sdp => {
-                assert!(!lane.data_ended);
-                lane.data.push_back(byte);
+                assert!(!channels.data_ended);
+                channels.data.push_back(byte);
                 end.state.wrote(1);
                 end.written += 1;
             }
@@ -91,10 +93,10 @@ impl World {
     }
 
     fn look_for_offset(&mut self, me: usize) {
-        let (state, lane) = (&mut self.ends[me].state, &mut self.lanes[1 - me]);
-        match lane.offset.take_if(|_| state.awaits_offset()) {
+        let (state, channels) = (&mut self.ends[me].state, &mut self.directions[1 - me]);
+        match channels.offset.take_if(|_| state.awaits_offset()) {
             Some(offset) => state.handle_offset(offset).unwrap(),
-            None if state.awaits_offset() && lane.data_ended => state.handle_data_end(false),
+            None if state.awaits_offset() && channels.data_ended => state.handle_data_end(false),
             None => {}
         }
     }
@@ -103,11 +105,11 @@ impl World {
         if !self.ends[me].is_plain {
             self.look_for_offset(me);
         }
-        let (end, lane) = (&mut self.ends[me], &mut self.lanes[1 - me]);
+        let (end, channels) = (&mut self.ends[me], &mut self.directions[1 - me]);
         let reading = if end.is_plain { Reading::Tcp } else { end.state.reading() };
         let byte = match reading {
-            Reading::Tcp | Reading::Watchful | Reading::Prefix(_) => lane.tcp.pop_front(),
-            Reading::Sdp => lane.data.pop_front(),
+            Reading::Tcp | Reading::Watchful | Reading::Prefix(_) => channels.tcp.pop_front(),
+            Reading::Sdp => channels.data.pop_front(),
             Reading::Ended | Reading::Wait => None,
         };
         if let Some(byte) = byte {
@@ -118,9 +120,9 @@ impl World {
         match (reading, byte) {
             (Reading::Watchful | Reading::Prefix(_), Some(_)) => end.state.read_from_tcp(1),
             (Reading::Sdp, Some(_)) => end.read_on_sdp += 1,
-            (Reading::Sdp, None) if lane.data_ended => end.state.handle_data_end(false),
+            (Reading::Sdp, None) if channels.data_ended => end.state.handle_data_end(false),
             (Reading::Tcp | Reading::Watchful, None) => {
-                end.saw_end |= lane.tcp_ended && !self.is_reset;
+                end.saw_end |= channels.tcp_ended && !self.is_reset;
             }
             (Reading::Ended, _) => end.saw_end = true,
             _ => {}
@@ -129,50 +131,50 @@ impl World {
 
     fn take_signal(&mut self, me: usize) {
         let peer_read = self.ends[1 - me].read_on_sdp;
-        let (end, lane) = (&mut self.ends[me], &mut self.lanes[1 - me]);
-        match lane.signals.pop_front() {
+        let (end, channels) = (&mut self.ends[me], &mut self.directions[1 - me]);
+        match channels.signals.pop_front() {
             Some((signal, bytes)) => {
                 end.state.handle(Signal::parse(signal.to_bytes()).unwrap()).unwrap();
                 end.returned.extend(bytes);
             }
-            None if lane.hung_up => end.state.handle_loss(Some(peer_read)),
+            None if channels.hung_up => end.state.handle_loss(Some(peer_read)),
             None => {}
         }
     }
 
     fn drain(&mut self, me: usize) {
         self.look_for_offset(me);
-        let (end, lane) = (&mut self.ends[me], &mut self.lanes[1 - me]);
-        match lane.data.pop_front() {
+        let (end, channels) = (&mut self.ends[me], &mut self.directions[1 - me]);
+        match channels.data.pop_front() {
             Some(byte) => {
                 end.drained.push(byte);
                 end.state.drained(1).unwrap();
             }
-            None if lane.data_ended => end.state.handle_data_end(false),
+            None if channels.data_ended => end.state.handle_data_end(false),
             None => {}
         }
     }
 
     fn do_duties(&mut self, me: usize) {
-        let (end, lane) = (&mut self.ends[me], &mut self.lanes[me]);
+        let (end, channels) = (&mut self.ends[me], &mut self.directions[me]);
         while let Some(duty) = end.state.next_duty() {
             match duty {
                 Duty::Send(signal @ Signal::Return(_)) => {
-                    lane.signals.push_back((signal, end.drained.clone()));
+                    channels.signals.push_back((signal, end.drained.clone()));
                 }
-                Duty::Send(signal) => lane.signals.push_back((signal, Vec::new())),
-                Duty::EndData => lane.data_ended = true,
+                Duty::Send(signal) => channels.signals.push_back((signal, Vec::new())),
+                Duty::EndData => channels.data_ended = true,
                 Duty::Resend => {
                     end.is_resending = true;
                     self.resends += u32::from(!end.returned.is_empty());
                 }
-                Duty::EndTcp => lane.tcp_ended = true,
+                Duty::EndTcp => channels.tcp_ended = true,
                 Duty::Reset => self.is_reset = true,
                 Duty::Rescue(rescue) => end.rescue = Some(rescue),
             }
         }
         if end.state.is_over() {
-            (end.is_plain, lane.hung_up, lane.data_ended) = (true, true, true);
+            (end.is_plain, channels.hung_up, channels.data_ended) = (true, true, true);
         }
     }
 
@@ -181,7 +183,9 @@ impl World {
         let end = &mut self.ends[me];
         if end.is_resending {
             match end.returned.front().filter(|_| !peer_is_gone) {
-                Some(&byte) if self.lanes[me].send_on_tcp(byte) => drop(end.returned.pop_front()),
+                Some(&byte) if self.directions[me].send_on_tcp(byte) => {
+                    drop(end.returned.pop_front())
+                }
                 Some(_) => {}
                 None => {
                     end.is_resending = false;
@@ -189,10 +193,10 @@ impl World {
                 }
             }
         }
-        let lane = &mut self.lanes[1 - me];
-        if let Some(rescue) = end.rescue.take_if(|_| lane.tcp_ended) {
-            lane.tcp =
-                rescue.join(lane.tcp.make_contiguous(), &end.drained).unwrap().concat().into();
+        let channels = &mut self.directions[1 - me];
+        if let Some(rescue) = end.rescue.take_if(|_| channels.tcp_ended) {
+            channels.tcp =
+                rescue.join(channels.tcp.make_contiguous(), &end.drained).unwrap().concat().into();
             self.is_reset |= rescue.resets;
             end.state.rescued();
             self.rescues += 1;
@@ -202,17 +206,18 @@ impl World {
     fn shut_down(&mut self, me: usize) {
         let end = &mut self.ends[me];
         end.has_shut = true;
-        if end.is_plain { self.lanes[me].tcp_ended = true } else { end.state.shut_down() }
+        if end.is_plain { self.directions[me].tcp_ended = true } else { end.state.shut_down() }
     }
 
     /// The socket is set to reset for as long as returned bytes are waiting.
     fn vanish(&mut self, me: usize, says_bye: bool) {
-        let (end, lane) = (&mut self.ends[me], &mut self.lanes[me]);
+        let (end, channels) = (&mut self.ends[me], &mut self.directions[me]);
         if says_bye && !end.is_plain {
-            lane.signals.push_back((Signal::Bye, Vec::new()));
+            channels.signals.push_back((Signal::Bye, Vec::new()));
         }
         self.is_reset |= end.is_resending && !end.returned.is_empty();
-        (end.is_gone, lane.hung_up, lane.data_ended, lane.tcp_ended) = (true, true, true, true);
+        (end.is_gone, channels.hung_up, channels.data_ended, channels.tcp_ended) =
+            (true, true, true, true);
     }
 
     /// Something that the driver, or a reading program, would do sooner or later.

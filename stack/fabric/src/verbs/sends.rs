@@ -24,8 +24,8 @@ const CHAIN_BYTES: usize = 32 << 10;
 const LEAST_RING: usize = 16 << 10;
 const MOST_RING: usize = 2 << 20;
 /// The ring grows after forcing this many early signals; after a refusal, it waits for far more.
-const PATIENCE: u32 = 4;
-const PATIENCE_AFTER_REFUSAL: u32 = 1024;
+const GROW_AFTER: u32 = 4;
+const GROW_AFTER_REFUSAL: u32 = 1024;
 
 /// What is complete once a slot's request is.
 #[derive(Clone, Copy, Default)]
@@ -72,7 +72,7 @@ pub(super) struct Sends {
     first_ring_len: usize,
     /// The previous ring, until this many requests are complete.
     retired: Option<(Pinned, u64)>,
-    patience: u32,
+    until_growth: u32,
     slots: Box<[Progress]>,
     next_slot: usize,
     /// Slots kept for invalidating the bound windows, which cannot be put off. Fewer than half.
@@ -110,7 +110,7 @@ impl Sends {
             ring: SendRing::new(len),
             first_ring_len: len,
             retired: None,
-            patience: PATIENCE,
+            until_growth: GROW_AFTER,
             slots: vec![Progress::default(); depth as usize].into(),
             next_slot: 0,
             reserved: 0,
@@ -254,14 +254,14 @@ impl Sends {
     /// Grows the ring, in time, towards two signals' worth of messages of this size.
     #[cold]
     fn note_cramped(&mut self, message_len: usize) {
-        self.patience = self.patience.saturating_sub(1);
-        if self.patience > 0 || self.retired.is_some() {
+        self.until_growth = self.until_growth.saturating_sub(1);
+        if self.until_growth > 0 || self.retired.is_some() {
             return;
         }
         let mut len = (message_len * 2 * SIGNAL_EVERY as usize).next_power_of_two().min(MOST_RING);
-        self.patience = PATIENCE;
+        self.until_growth = GROW_AFTER;
         while len > self.memory.len() && !self.replace_ring(len, Purpose::Growth) {
-            self.patience = PATIENCE_AFTER_REFUSAL;
+            self.until_growth = GROW_AFTER_REFUSAL;
             len /= 2;
         }
     }
@@ -282,7 +282,7 @@ impl Sends {
             == self.queued.requests;
         if quiet && self.retired.is_none() && self.memory.len() > self.first_ring_len {
             self.replace_ring(self.first_ring_len, Purpose::Buffers);
-            self.patience = PATIENCE;
+            self.until_growth = GROW_AFTER;
         }
         self.retired.is_some() || self.memory.len() > self.first_ring_len
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sdp_fabric::{Listener, QueueConfig};
 
-use crate::host::{Host, Meeting, is_readable};
+use crate::host::{Handshakes, Host, is_readable};
 use crate::rig::{A, B, Fabric, Rig, pattern};
 
 fn queues() -> QueueConfig {
@@ -26,7 +26,7 @@ pub fn private_data_and_addresses_cross(host: &Host) {
     assert!(address.ip() == host.address && address.port() != 0);
     let connector = host.connect(address, &queues(), request).unwrap();
     let mut seen = Vec::new();
-    let [a, b] = Meeting::new(Some(&mut *listener), vec![connector]).one(&queues(), |request| {
+    let [a, b] = Handshakes::new(Some(&mut *listener), vec![connector]).one(&queues(), |request| {
         seen = request.to_vec();
         Some(pattern(0, 196))
     });
@@ -43,7 +43,7 @@ pub fn a_listener_is_readable_only_for_a_connector(host: &Host) {
     assert!(!is_readable(&[listener.fd()], Duration::from_millis(20)));
     let connector = host.connect(listener.local_addr(), &queues(), |_| vec![1]).unwrap();
     let _ends =
-        Meeting::new(Some(&mut *listener), vec![connector]).one(&queues(), |_| Some(vec![2]));
+        Handshakes::new(Some(&mut *listener), vec![connector]).one(&queues(), |_| Some(vec![2]));
     assert!(listener.poll_incoming().unwrap().is_none());
     assert!(!is_readable(&[listener.fd()], Duration::from_millis(20)));
 }
@@ -63,9 +63,9 @@ fn refusal(
         Ok(connector) => connector,
         Err(error) => return Some(error.kind()),
     };
-    let mut meeting = Meeting::new(listener, vec![connector]);
-    meeting.run_until(&queues(), |_| None, |meeting| !meeting.connected.is_empty());
-    meeting.connected.remove(0).err().map(|error| error.kind())
+    let mut handshakes = Handshakes::new(listener, vec![connector]);
+    handshakes.run_until(&queues(), |_| None, |handshakes| !handshakes.connected.is_empty());
+    handshakes.connected.remove(0).err().map(|error| error.kind())
 }
 
 pub fn a_closed_port_refuses(host: &Host) {
@@ -88,7 +88,7 @@ pub fn an_abandoned_connect_spares_the_listener(host: &Host) {
     drop(abandoned);
     let connector = host.connect(listener.local_addr(), &queues(), |_| vec![1]).unwrap();
     let ends =
-        Meeting::new(Some(&mut *listener), vec![connector]).one(&queues(), |_| Some(vec![2]));
+        Handshakes::new(Some(&mut *listener), vec![connector]).one(&queues(), |_| Some(vec![2]));
     Rig::new(ends.map(|end| end.link), None).tell(A);
 }
 
@@ -97,15 +97,15 @@ pub fn waiting_connectors_are_all_served(host: &Host) {
     let address = listener.local_addr();
     let connect =
         |_| host.connect(address, &queues(), |local| local.port().to_be_bytes().to_vec()).unwrap();
-    let mut meeting = Meeting::new(Some(&mut *listener), (0..6).map(connect).collect());
+    let mut handshakes = Handshakes::new(Some(&mut *listener), (0..6).map(connect).collect());
     let echo = |request: &[u8]| Some(request[..2].to_vec());
-    meeting.run_until(&queues(), echo, |meeting| {
-        meeting.connected.len() + meeting.accepted.len() == 12
+    handshakes.run_until(&queues(), echo, |handshakes| {
+        handshakes.connected.len() + handshakes.accepted.len() == 12
     });
-    for connector in meeting.connected {
+    for connector in handshakes.connected {
         let connector = connector.unwrap();
         assert_padded(&connector.private_data, &connector.local.port().to_be_bytes());
-        assert_eq!(meeting.accepted.iter().filter(|end| end.peer == connector.local).count(), 1);
+        assert_eq!(handshakes.accepted.iter().filter(|end| end.peer == connector.local).count(), 1);
     }
 }
 

@@ -57,7 +57,7 @@ impl Host {
 
 /// Drives a listener and some connectors. It sleeps on their descriptors, so a missing
 /// notification fails the test.
-pub struct Meeting<'a> {
+pub struct Handshakes<'a> {
     listener: Option<&'a mut dyn Listener>,
     connectors: Vec<Box<dyn Handshake>>,
     acceptors: Vec<Box<dyn Handshake>>,
@@ -65,7 +65,7 @@ pub struct Meeting<'a> {
     pub accepted: Vec<Established>,
 }
 
-impl<'a> Meeting<'a> {
+impl<'a> Handshakes<'a> {
     pub fn new(
         listener: Option<&'a mut dyn Listener>,
         connectors: Vec<Box<dyn Handshake>>,
@@ -134,8 +134,10 @@ impl<'a> Meeting<'a> {
         queues: &QueueConfig,
         answer: impl FnMut(&[u8]) -> Option<Vec<u8>>,
     ) -> [Established; 2] {
-        self.run_until(queues, answer, |meeting| match meeting.connected.first() {
-            Some(Ok(connector)) => meeting.accepted.iter().any(|end| end.peer == connector.local),
+        self.run_until(queues, answer, |handshakes| match handshakes.connected.first() {
+            Some(Ok(connector)) => {
+                handshakes.accepted.iter().any(|end| end.peer == connector.local)
+            }
             outcome => outcome.is_some(),
         });
         let connector = self.connected.remove(0).unwrap();
@@ -149,7 +151,7 @@ impl Fabric for Host {
         let mut listener = self.listen(0, 8).unwrap();
         let connector = self.connect(listener.local_addr(), queues, |_| vec![1]).unwrap();
         let ends =
-            Meeting::new(Some(&mut *listener), vec![connector]).one(queues, |_| Some(vec![2]));
+            Handshakes::new(Some(&mut *listener), vec![connector]).one(queues, |_| Some(vec![2]));
         assert_eq!(ends[0].link.properties().kind, self.kind);
         Rig::new(ends.map(|end| end.link), None)
     }

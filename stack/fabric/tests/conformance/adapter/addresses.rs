@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use sdp_fabric::verbs;
 
 use super::{pair, starting_queues};
-use crate::host::{Host, Meeting};
+use crate::host::{Handshakes, Host};
 use crate::rig::{A, Rig};
 
 /// Reserved for documentation, and on no interface of the lab.
@@ -58,7 +58,7 @@ fn wildcards_and_sources_work_in_both_families() {
         assert_eq!(listener.local_addr().ip(), bound);
         let to = SocketAddr::new(ip, listener.local_addr().port());
         let connector = verbs::connect(source, to, &starting_queues(), |_| vec![1]).unwrap();
-        let [a, b] = Meeting::new(Some(&mut *listener), vec![connector])
+        let [a, b] = Handshakes::new(Some(&mut *listener), vec![connector])
             .one(&starting_queues(), |_| Some(vec![2]));
         assert_eq!((a.local.ip(), a.peer, b.local), (ip, to, to));
         Rig::new([a.link, b.link], None).tell(A);

@@ -7,7 +7,7 @@ use sdp_fabric::HEAD_LEN;
 use sdp_fabric::verbs::CompletionGroup;
 
 use super::starting_queues;
-use crate::host::{Host, Meeting, is_readable};
+use crate::host::{Handshakes, Host, is_readable};
 use crate::rig::{A, B, Rig, TIMEOUT, pattern};
 
 /// Connections whose B ends are members, tagged with their index.
@@ -20,7 +20,7 @@ fn members(group: &CompletionGroup, count: u64) -> Vec<Rig> {
         let connector =
             host.connect(listener.local_addr(), &starting_queues(), |_| vec![1]).unwrap();
         let ends =
-            Meeting::new(Some(&mut *listener), vec![connector]).one(&queues, |_| Some(vec![2]));
+            Handshakes::new(Some(&mut *listener), vec![connector]).one(&queues, |_| Some(vec![2]));
         Rig::new(ends.map(|end| end.link), None)
     };
     (0..count).map(join).collect()

@@ -8,7 +8,7 @@ use sdp_fabric::{Access, QueueConfig, verbs};
 
 use super::costs::grow;
 use super::{alone, pair};
-use crate::host::{Host, Meeting};
+use crate::host::{Handshakes, Host};
 use crate::rig::{A, B, Origin, pattern};
 
 /// Root may lock any amount, so it also becomes `nobody`.
@@ -82,10 +82,10 @@ fn too_little_lockable_memory_is_explained() {
         let (host, large) = (Host::verbs(), QueueConfig::new(64, 32784));
         let mut listener = host.listen(0, 8).unwrap();
         let connector = host.connect(listener.local_addr(), &large, |_| vec![1]).unwrap();
-        let mut meeting = Meeting::new(Some(&mut *listener), vec![connector]);
-        meeting.run_until(&large, |_| None, |meeting| !meeting.connected.is_empty());
+        let mut handshakes = Handshakes::new(Some(&mut *listener), vec![connector]);
+        handshakes.run_until(&large, |_| None, |handshakes| !handshakes.connected.is_empty());
         let mut rig = pair();
-        let errors = [meeting.connected.remove(0).err(), rig.ends[A].allocate(2 << 20).err()];
+        let errors = [handshakes.connected.remove(0).err(), rig.ends[A].allocate(2 << 20).err()];
         for error in errors.map(Option::unwrap) {
             let message = error.to_string();
             assert!(
