@@ -184,7 +184,7 @@ impl World {
         if end.is_resending {
             match end.returned.front().filter(|_| !peer_is_gone) {
                 Some(&byte) if self.directions[me].send_on_tcp(byte) => {
-                    drop(end.returned.pop_front())
+                    end.returned.pop_front();
                 }
                 Some(_) => {}
                 None => {
