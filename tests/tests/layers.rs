@@ -1,4 +1,4 @@
-//! The shape of `sockets-direct`, read from its source.
+//! The shape of `sockets-direct` and its engine, read from its source.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -63,7 +63,7 @@ fn imports() -> BTreeMap<String, BTreeSet<String>> {
 #[test]
 fn no_top_level_modules_import_each_other_in_a_cycle() {
     let mut left = imports();
-    assert!(left["stream"].contains("connection") && left["engine"].contains("stats"));
+    assert!(left["stream"].contains("connection") && left["builder"].contains("stream"));
     while let Some(lowest) =
         left.keys().find(|it| !left[*it].iter().any(|used| left.contains_key(used))).cloned()
     {
@@ -74,7 +74,7 @@ fn no_top_level_modules_import_each_other_in_a_cycle() {
 
 #[test]
 fn the_engine_and_the_notifier_name_no_fabric_lock_thread_or_clock() {
-    for module in ["engine", "notify"] {
+    for module in ["../../engine/src/engine", "notify"] {
         let code = code_of(&source_folder().join(module)).to_lowercase();
         for word in words(&code).flat_map(|name| name.split('_')) {
             let is_foreign = ["shm", "verbs", "mutex", "instant", "spawn"].contains(&word);

@@ -8,18 +8,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sdp_engine::policy::{CreditPolicy, PathPolicy};
+use sdp_engine::{Overrides, Path, Profile, Tuning, misuse};
 use sdp_fabric::Kind;
 
 use crate::capture::Capture;
-use crate::config::{Config, Overrides};
+use crate::config::Config;
 use crate::connection::Connection;
-use crate::engine::{Tuning, misuse};
 use crate::environment::{self as env, fill};
 use crate::group::Group;
 use crate::listener::SdpListener;
-use crate::policy::{CreditPolicy, PathPolicy};
 use crate::poll::Remote;
-use crate::settings::{Path, Profile, RecvPoll, Transport};
+use crate::settings::{RecvPoll, Transport};
 use crate::stream::SdpStream;
 
 const BUFFER_COUNTS: RangeInclusive<u32> = sdp_proto::MIN_BUFFER_COUNT..=u16::MAX as u32;

@@ -4,11 +4,11 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use sdp_engine::misuse;
 use sdp_fabric::capture::{Exchange, Limits, Recorder};
 use sdp_fabric::{Established, QueuePair};
 use sdp_proto::{Offer, Role};
 
-use crate::engine::misuse;
 use crate::environment::{self as env, fill};
 use crate::runtime::lock;
 

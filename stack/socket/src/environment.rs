@@ -5,8 +5,7 @@ use std::io;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::InvalidSetting;
-use crate::engine::misuse;
+use sdp_engine::{InvalidSetting, misuse};
 
 /// Leaves a value that code has set. Otherwise parses the variable, unless it is unset or empty.
 pub(crate) fn fill<T, E: Display>(

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use crate::engine::Engine;
-use crate::{Path, Profile, RecvPoll, Transport};
+use sdp_engine::{Engine, Path, Profile};
+
+use crate::{RecvPoll, Transport};
 
 /// How far a connection has come in closing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

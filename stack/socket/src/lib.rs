@@ -20,7 +20,6 @@
 //! A [`Builder`] or the `SDP_*` variables choose the fabric and tune it. For many connections, see
 //! [`poll`]; listeners and streams are also [`mio`] sources.
 
-mod buffer;
 mod builder;
 mod capture;
 mod config;
@@ -35,32 +34,30 @@ pub mod internal;
 mod listener;
 mod mio_source;
 mod notify;
-pub mod policy;
 pub mod poll;
 mod poller;
 mod publish;
-mod readiness;
 mod registration;
 mod runtime;
 mod settings;
 mod spin;
-mod stats;
 mod stream;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
-pub use buffer::Buffer;
 pub use builder::Builder;
 pub use connection::{EventClaim, publish_metrics};
 #[allow(deprecated)]
 pub use deprecated::survey;
 pub use info::{Info, State};
 pub use listener::{Incoming, SdpListener};
-pub use readiness::Readiness;
 pub use runtime::diag;
+pub use sdp_engine::{
+    Buffer, Fallbacks, InvalidSetting, MessageCounts, Path, PathBytes, Profile, Readiness, Stats,
+    policy,
+};
 pub use sdp_fabric::Costs;
 pub use sdp_proto::wire::Mid;
-pub use settings::{InvalidSetting, Path, Profile, RecvPoll, Transport};
+pub use settings::{RecvPoll, Transport};
 pub use spin::pin_to_core;
-pub use stats::{Fallbacks, MessageCounts, PathBytes, Stats};
 pub use stream::SdpStream;

@@ -7,10 +7,8 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use metrics::{Counter, Gauge, Label, counter, describe_counter, describe_gauge, gauge};
+use sdp_engine::{MessageCounts, Outcome, PathBytes, Stats};
 use sdp_proto::wire::Mid;
-
-use crate::engine::Outcome;
-use crate::stats::{MessageCounts, PathBytes, Stats};
 
 /// How soon after a call its counts are published.
 pub(crate) const INTERVAL: Duration = Duration::from_millis(250);

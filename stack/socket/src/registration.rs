@@ -14,10 +14,10 @@ use std::task::{Wake, Waker};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use rustix::event::{EventfdFlags, eventfd};
+use sdp_engine::Readiness;
 
 use crate::connection::{Connection, EventClaim};
 use crate::notify::Edge;
-use crate::readiness::Readiness;
 
 /// An eventfd that gives the poller an edge for each wake-up, and none for being registered.
 struct Signal {

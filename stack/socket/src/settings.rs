@@ -4,51 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use sdp_engine::{InvalidSetting, keyword_setting};
 use sdp_fabric::Kind;
-
-/// Text that is not a value of a setting.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{value:?} is not {expected}")]
-pub struct InvalidSetting {
-    value: String,
-    expected: &'static str,
-}
-
-impl InvalidSetting {
-    pub(crate) fn new(value: &str, expected: &'static str) -> Self {
-        Self { value: value.into(), expected }
-    }
-}
-
-macro_rules! keyword_setting {
-    ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $variant:ident = $word:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum $name {
-            $($(#[$about])* $variant,)*
-        }
-
-        impl FromStr for $name {
-            type Err = InvalidSetting;
-
-            fn from_str(text: &str) -> Result<Self, InvalidSetting> {
-                match text.trim().to_ascii_lowercase().as_str() {
-                    $($word => Ok(Self::$variant),)*
-                    _ => Err(InvalidSetting::new(text, concat!("one of:", $(" ", $word),*))),
-                }
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self {
-                    $(Self::$variant => $word,)*
-                })
-            }
-        }
-    };
-}
 
 macro_rules! define_transport {
     ($($(#[$doc:meta])* $variant:ident = $number:literal, $name:literal, $fabric:path;)*) => {
@@ -83,34 +40,6 @@ macro_rules! define_transport {
 }
 
 sdp_fabric::fabric_table!(define_transport);
-
-keyword_setting! {
-    /// How stream bytes move.
-    Path {
-        /// By the size of each write.
-        #[default]
-        Auto = "auto",
-        /// Copied into Sends, and out of receive buffers.
-        BCopy = "bcopy",
-        /// Gathered into Sends from the writer's pages.
-        BZCopy = "bzcopy",
-        /// The reader pulls them with RDMA Read.
-        ReadZCopy = "read-zcopy",
-        /// The writer pushes them with RDMA Write, into buffers that the stack allocated.
-        WriteZCopy = "write-zcopy",
-    }
-}
-
-keyword_setting! {
-    /// Which messages an end may send.
-    Profile {
-        /// All of them.
-        #[default]
-        Full = "full",
-        /// Only what the Linux kernel driver accepts: no modes, and no Write ZCopy.
-        Legacy = "legacy",
-    }
-}
 
 /// How long a blocking call spins before it sleeps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -7,14 +7,12 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::buffer::Buffer;
+use sdp_engine::{Buffer, Engine, Readiness, Stats, misuse};
+
 use crate::connection::{Connection, EventClaim, Options, Owner, Wait, not_connected};
-use crate::engine::{Engine, misuse};
 use crate::info::Info;
-use crate::readiness::Readiness;
 use crate::registration::Registration;
 use crate::settings::RecvPoll;
-use crate::stats::Stats;
 
 /// A byte stream to another SDP endpoint, used as a [`std::net::TcpStream`] is.
 ///

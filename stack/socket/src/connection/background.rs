@@ -4,8 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sdp_engine::Engine;
+
 use super::{Connection, Guard, Stage, Wait};
-use crate::engine::Engine;
 use crate::notify::{Event, Notifier, Watch};
 use crate::runtime::{self, Cause, EventHandler, ForkStage, Held, diag, try_lock};
 

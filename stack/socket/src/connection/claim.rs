@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
+use sdp_engine::Readiness;
 use sdp_fabric::ForkGeneration;
 
 use super::Connection;
-use crate::readiness::Readiness;
 
 /// A stream's event descriptor, for the caller's own poller to watch.
 ///

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
+use sdp_engine::{Engine, Failure, Tuning};
 use sdp_fabric::capture::Recorder;
 use sdp_fabric::{ConnectOptions, Established, Handshake, Kind, QueueConfig, Step};
 use sdp_proto::wire::Hello;
@@ -16,7 +17,6 @@ use sdp_proto::{Offer, Role, Violation};
 use super::{Connection, Guard, Owner, Stage};
 use crate::capture;
 use crate::config::Config;
-use crate::engine::{Engine, Failure, Tuning};
 use crate::group::Group;
 use crate::notify::{Event, Watch};
 use crate::runtime::Handle;

@@ -20,6 +20,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
+use sdp_engine::{Engine, would_block};
 use sdp_fabric::Waiter;
 
 pub(crate) use background::Owner;
@@ -29,7 +30,6 @@ pub use reporting::publish_metrics;
 pub(crate) use wait::Wait;
 
 use crate::config::Config;
-use crate::engine::{Engine, would_block};
 use crate::group::Group;
 use crate::notify::Notifier;
 use crate::publish::Published;

@@ -5,10 +5,10 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
+use sdp_engine::{Engine, Fast, Readiness};
+
 use super::{Connection, Inner, Stage};
-use crate::engine::{Engine, Fast};
 use crate::notify::{ARRIVAL, Edge, Notifier, Port};
-use crate::readiness::Readiness;
 
 impl Inner {
     pub(super) fn event_fd(&mut self) -> Option<RawFd> {

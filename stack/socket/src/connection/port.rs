@@ -5,11 +5,10 @@ use std::task::Waker;
 use std::time::Duration;
 
 use rustix::thread::futex;
+use sdp_engine::{Engine, Readiness};
 
 use super::{Connection, Guard, Inner, Stage};
-use crate::engine::Engine;
 use crate::notify::{Needs, Notifier, Port, SleepOn, Source, Watch};
-use crate::readiness::Readiness;
 use crate::{publish, runtime};
 
 pub(super) struct ConnectionPort<'a> {

@@ -14,9 +14,9 @@ use std::sync::{Arc, OnceLock};
 use std::{io, mem};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
+use sdp_engine::{Engine, PROMISED_BUFFERING, Snapshot};
 
 use super::{Connection, Inner, Stage};
-use crate::engine::{Engine, PROMISED_BUFFERING, Snapshot};
 use crate::notify::{Notifier, Watch};
 use crate::runtime::parker::EventFd;
 use crate::runtime::{self, Cause, EventHandler, Handle, lock};

@@ -5,8 +5,9 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::Relaxed;
 
+use sdp_engine::{Engine, Fast, ReadCall, WriteCall, would_block};
+
 use super::{Connection, Guard, Inner, Stage, Wait};
-use crate::engine::{Engine, Fast, ReadCall, WriteCall, would_block};
 use crate::notify::Notifier;
 use crate::spin::Spinner;
 use crate::{publish, runtime};

@@ -10,16 +10,14 @@ use std::{hint, io, mem, ptr};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::thread::futex;
+use sdp_engine::{Engine, Readiness, Stats, is_would_block, would_block};
 use sdp_fabric::{Armed, Waiter};
 
 use super::{Connection, Guard, Inner};
-use crate::engine::{Engine, is_would_block, would_block};
 use crate::notify::{Notifier, Port, Sleep, SleepOn};
-use crate::readiness::Readiness;
 use crate::runtime::{self, parker::Parker};
 use crate::settings::RecvPoll;
 use crate::spin::{STREAMING_AFTER, Spin, Stopwatch};
-use crate::stats::Stats;
 
 /// Polls of the fabric's memory between two readings of the clock.
 const POLLS: u32 = 128;

@@ -11,13 +11,12 @@ use std::task::Waker;
 use std::time::Duration;
 use std::{io, mem};
 
+use sdp_engine::{Readiness, would_block};
 use sdp_fabric::{Kind, ListenOptions, Port, SharedAcceptQueue};
 
 use crate::config::Config;
 use crate::connection::{AcceptQueue, Connection, Owner};
-use crate::engine::would_block;
 use crate::notify::{Wakers, Watch};
-use crate::readiness::Readiness;
 use crate::runtime::{self, Cause, EventHandler, ForkStage, Handle, Held, diag, lock};
 use crate::settings::Transport;
 

@@ -9,8 +9,9 @@ use std::{fmt, io};
 
 use acceptor::Acceptor;
 
+use sdp_engine::Readiness;
+
 use crate::config::Config;
-use crate::readiness::Readiness;
 use crate::registration::Registration;
 use crate::stream::{SdpStream, checked_ttl};
 

@@ -13,10 +13,10 @@ mod wakers;
 use std::mem;
 use std::time::Duration;
 
+use sdp_engine::Readiness;
+
 pub use port::{Identity, Needs, Port, Watch};
 pub use wakers::{ARRIVAL, Wakers};
-
-use crate::readiness::Readiness;
 
 /// Where a connection's events show.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use sdp_engine::Readiness;
+
 use super::SleepOn;
-use crate::readiness::Readiness;
 
 /// How the background thread watches a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

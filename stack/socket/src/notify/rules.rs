@@ -3,10 +3,11 @@
 use std::mem;
 use std::time::Duration;
 
+use sdp_engine::Readiness;
+
 use super::{
     ARRIVAL, Armed, Edge, Identity, Lease, Needs, Notifier, Port, Sleep, SleepOn, Source, Watch,
 };
-use crate::readiness::Readiness;
 
 /// How long a lease lasts at first. Each review preempts a caller on the same core, so the time
 /// doubles while calls go on, up to 40 ms. That is less than a peer's transfer waits for a reader.
@@ -182,8 +183,10 @@ impl<W: Identity> Notifier<W> {
             _ if has_called && self.can_use_lease(port.needs()) => Lease::Polling,
             _ => Lease::None,
         };
-        self.renewals =
-            if self.lease == Lease::None { 0 } else { (self.renewals + 1).min(MAX_RENEWALS) };
+        self.renewals = match self.lease {
+            Lease::None => 0,
+            _ => self.renewals + u32::from(self.renewals != MAX_RENEWALS),
+        };
     }
 
     /// A lease needs the timer, so a connection has one only where it saves arming.

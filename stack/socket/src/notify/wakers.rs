@@ -1,7 +1,8 @@
 //! The wakers that wait for one socket.
 
+use sdp_engine::Readiness;
+
 use super::port::Identity;
-use crate::readiness::Readiness;
 
 /// Wanted by wakers that wait for more to arrive. Callers never see it.
 pub const ARRIVAL: Readiness = Readiness::from_bits_retain(128);

@@ -40,4 +40,4 @@ pub use remote::Remote;
 pub use source::Source;
 
 pub use crate::poller::Key;
-pub use crate::readiness::Readiness;
+pub use sdp_engine::Readiness;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{hint, io};
 
 use rustix::event::epoll::EventFlags;
+use sdp_engine::Readiness;
 
 use super::remote::{Remote, Shared, SourceWaker};
 use super::source::{Source, from_epoll, to_epoll};
@@ -15,7 +16,6 @@ use crate::connection::EventClaim;
 use crate::group::Group;
 use crate::poller::{Event, EventSet, Inbox, KernelPacer, Key, Pollable, Polled, Poller};
 use crate::publish::LoopWaits;
-use crate::readiness::Readiness;
 use crate::settings::RecvPoll;
 use crate::spin::{Spin, Spinner};
 

@@ -2,10 +2,10 @@ use std::os::fd::OwnedFd;
 use std::task::Waker;
 
 use rustix::event::epoll::EventFlags;
+use sdp_engine::Readiness;
 
 use crate::connection::EventClaim;
 use crate::listener::SdpListener;
-use crate::readiness::Readiness;
 use crate::stream::SdpStream;
 
 /// Something that a [`PollLoop`](super::PollLoop) can wait for.

@@ -7,14 +7,14 @@ use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker, ready};
 
+use sdp_engine::{Readiness, is_would_block};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::coop;
 
 use super::Slot;
+use crate::SdpStream;
 use crate::connection::EventClaim;
-use crate::engine::is_would_block;
-use crate::{Readiness, SdpStream};
 
 /// The reader's slot and the writer's.
 #[derive(Default)]

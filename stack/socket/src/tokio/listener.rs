@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake};
 use std::{fmt, io};
 
+use sdp_engine::is_would_block;
 use tokio::net::ToSocketAddrs;
 use tokio::sync::Notify;
 use tokio::task::coop;
 
 use super::{SdpStream, Slot, first_success};
-use crate::engine::is_would_block;
 
 /// Those who wait for a connection.
 #[derive(Default)]

@@ -30,11 +30,11 @@ use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 
 pub use listener::SdpListener;
+use sdp_engine::misuse;
 pub use split::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
 pub use stream::SdpStream;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
-use crate::engine::misuse;
 use crate::runtime::lock;
 
 /// The task that last had to wait for one thing. A socket is given the slot's waker and not the

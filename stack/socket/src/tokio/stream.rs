@@ -9,12 +9,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::{fmt, ptr};
 
+use sdp_engine::Readiness;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::ToSocketAddrs;
 
 use super::driver::Driver;
 use super::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf, first_success};
-use crate::{Builder, Readiness};
+use crate::Builder;
 
 /// A byte stream to another SDP endpoint, used as a [`tokio::net::TcpStream`] is.
 pub struct SdpStream(Driver);

@@ -8,8 +8,6 @@ mod choices;
 #[allow(dead_code, unused_imports, reason = "the check needs only part of it")]
 #[path = "../../../../stack/socket/src/notify/mod.rs"]
 mod notify;
-#[path = "../../../../stack/socket/src/readiness.rs"]
-mod readiness;
 mod system;
 mod users;
 mod world;

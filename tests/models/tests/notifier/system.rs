@@ -3,9 +3,10 @@
 use std::mem;
 use std::time::Duration;
 
+use sdp_engine::Readiness;
+
 use crate::choices::Choices;
 use crate::notify::{Event, Notifier, Source};
-use crate::readiness::Readiness;
 use crate::users::User;
 use crate::world::{Defect, Model, World};
 

@@ -2,8 +2,9 @@
 
 use std::mem;
 
+use sdp_engine::Readiness;
+
 use crate::notify::{Edge, Notifier, Port, Sleep, SleepOn};
-use crate::readiness::Readiness;
 use crate::world::{Defect, Model, World};
 
 const DIRECTIONS: [Readiness; 2] = [Readiness::READ, Readiness::WRITE];

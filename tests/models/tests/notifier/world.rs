@@ -3,9 +3,10 @@
 use std::mem;
 use std::time::Duration;
 
+use sdp_engine::Readiness;
+
 use crate::choices::Choices;
 use crate::notify::{Identity, Needs, Port, SleepOn, Watch};
-use crate::readiness::Readiness;
 
 /// A fault to plant, which shows that the check can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -27,10 +27,10 @@ use std::sync::OnceLock;
 
 pub use client::processes;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use sdp_engine::PathBytes;
 pub(super) use server::serve;
 
 use crate::info::State;
-use crate::stats::PathBytes;
 
 const PREFIX: &str = "sdp/stat/";
 const END: &str = "end";

@@ -1,4 +1,4 @@
-//! The two decisions that an experimenter can replace, through the [`Builder`](crate::Builder).
+//! The two decisions that an experimenter can replace, through the `Builder`.
 
 pub use sdp_proto::{CreditPolicy, CreditView, KernelRule, StandardRule};
 

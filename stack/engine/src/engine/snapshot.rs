@@ -9,7 +9,7 @@ use crate::Path;
 
 /// Everything but the spilled bytes. It has no pointers that a fork would invalidate.
 #[derive(Clone, Copy)]
-pub(crate) struct Snapshot {
+pub struct Snapshot {
     state: State,
     positions: Positions,
     spilled_len: usize,
@@ -25,7 +25,8 @@ impl Snapshot {
 
 impl Engine {
     /// Turns ZCopy off. False if something is in this process's memory that others would need.
-    pub(crate) fn prepare_to_share(&mut self) -> bool {
+    #[doc(hidden)]
+    pub fn prepare_to_share(&mut self) -> bool {
         let is_plain =
             self.outgoing.is_empty() && self.incoming.is_empty() && self.experiments.is_empty();
         if is_plain {
@@ -38,18 +39,21 @@ impl Engine {
     }
 
     /// `None` on a fabric that does not survive `fork`.
-    pub(crate) fn snapshot(&mut self) -> Option<Snapshot> {
+    #[doc(hidden)]
+    pub fn snapshot(&mut self) -> Option<Snapshot> {
         let positions = self.link.fork_sharing()?.save_positions();
         Some(Snapshot { state: self.state, positions, spilled_len: self.spilled.len() })
     }
 
     /// The spill buffer, without its first `skip` bytes.
-    pub(crate) fn spilled_bytes(&self, skip: usize) -> impl Iterator<Item = u8> {
+    #[doc(hidden)]
+    pub fn spilled_bytes(&self, skip: usize) -> impl Iterator<Item = u8> {
         self.spilled.range(skip..).copied()
     }
 
     /// Continues from where another process has left off.
-    pub(crate) fn resume(&mut self, snapshot: &Snapshot, spilled: impl Iterator<Item = u8>) {
+    #[doc(hidden)]
+    pub fn resume(&mut self, snapshot: &Snapshot, spilled: impl Iterator<Item = u8>) {
         self.state = State { changed: true, ..snapshot.state };
         self.spilled = spilled.collect();
         if let Some(sharing) = self.link.fork_sharing() {
@@ -58,7 +62,8 @@ impl Engine {
     }
 
     /// A process has died in the middle of a call. If the peer saw part of it, there is no way on.
-    pub(crate) fn recover(&mut self) {
+    #[doc(hidden)]
+    pub fn recover(&mut self) {
         if self.link.fork_sharing().is_some_and(|sharing| sharing.has_unsaved_progress()) {
             self.fail(Failure::HolderDied);
         }
@@ -66,7 +71,8 @@ impl Engine {
 
     /// Leaves the count of bytes read for the peer, which needs it to tell a clean end from a reset
     /// if every process that has this end goes away now.
-    pub(crate) fn write_close_record(&mut self, resets: bool) {
+    #[doc(hidden)]
+    pub fn write_close_record(&mut self, resets: bool) {
         let read = self.state.stats.received.total() - self.unread_len() as u64;
         if let Some(sharing) = self.link.fork_sharing() {
             sharing.set_close_record((!resets).then_some(read));

@@ -63,7 +63,8 @@ impl Engine {
 
     /// Continues a read into another buffer, if that needs no wait and crosses no urgent mark.
     #[inline(never)]
-    pub(crate) fn read_more(&mut self, into: &mut [u8]) -> usize {
+    #[doc(hidden)]
+    pub fn read_more(&mut self, into: &mut [u8]) -> usize {
         self.progress_towards(crate::Readiness::READ);
         if self.at_mark() || self.unread_len() == 0 { 0 } else { self.read(into).unwrap_or(0) }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sdp_fabric::{Capabilities, QueueConfig};
+use sdp_fabric::{Capabilities, Kind, QueueConfig};
 use sdp_proto::Offer;
 use sdp_proto::wire::BSDH_LEN;
 
@@ -13,7 +13,7 @@ use crate::{Path, Profile};
 /// The kernel driver's buffer: 32 KiB of payload.
 pub(crate) const FULL_BUFFER: u32 = (32 << 10) + BSDH_LEN as u32;
 
-/// Settings for an [`Engine`](super::Engine), from [`Builder::tuning`](crate::Builder::tuning).
+/// Settings for an [`Engine`](super::Engine), from `Builder::tuning`.
 #[derive(Clone)]
 pub struct Tuning {
     pub(crate) plain: PlainTuning,
@@ -23,7 +23,7 @@ pub struct Tuning {
 
 /// The settings that have no pointers.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct PlainTuning {
+pub struct PlainTuning {
     pub buffer_count: u32,
     pub buffer_size: u32,
     /// What the buffers grow to when a connection earns it.
@@ -103,5 +103,50 @@ impl PlainTuning {
     pub fn set_zcopy_threshold(&mut self, threshold: Option<usize>) {
         self.zcopy_threshold = threshold.unwrap_or(usize::MAX);
         self.stack_zcopy_threshold = self.zcopy_threshold;
+    }
+}
+
+/// The engine's settings that are not to have the fabric's default.
+#[derive(Clone, Default)]
+#[allow(missing_docs, reason = "the builder's methods of the same names describe them")]
+pub struct Overrides {
+    pub buffer_count: Option<u32>,
+    pub buffer_size: Option<u32>,
+    pub path: Option<Path>,
+    pub bzcopy_threshold: Option<Option<usize>>,
+    pub zcopy_threshold: Option<Option<usize>>,
+    pub profile: Option<Profile>,
+    pub keepalive: Option<Option<Duration>>,
+    pub cancel_timeout: Option<Duration>,
+    pub experimental: Option<bool>,
+    pub credit_policy: Option<Arc<dyn CreditPolicy>>,
+    pub path_policy: Option<Arc<dyn PathPolicy>>,
+}
+
+impl Overrides {
+    /// The settings on a fabric of this kind.
+    pub fn tuning(&self, kind: Kind) -> Tuning {
+        let mut plain = Tuning::defaults(kind.capabilities(), self.path.unwrap_or_default()).plain;
+        if let Some(count) = self.buffer_count {
+            (plain.buffer_count, plain.max_buffer_count) = (count, count);
+        }
+        if let Some(size) = self.buffer_size {
+            (plain.buffer_size, plain.max_buffer_size) = (size, size);
+        }
+        if let Some(threshold) = self.bzcopy_threshold {
+            plain.bzcopy_threshold = threshold.unwrap_or(usize::MAX);
+        }
+        if let Some(threshold) = self.zcopy_threshold {
+            plain.set_zcopy_threshold(threshold);
+        }
+        plain.profile = self.profile.unwrap_or_default();
+        plain.keepalive = self.keepalive.flatten();
+        plain.cancel_timeout = self.cancel_timeout.unwrap_or(plain.cancel_timeout);
+        plain.experimental = self.experimental.unwrap_or(false);
+        Tuning {
+            plain,
+            credit_policy: self.credit_policy.clone(),
+            path_policy: self.path_policy.clone(),
+        }
     }
 }

@@ -1,25 +1,4 @@
-//! The driver that joins the protocol to a queue pair. It never waits and reads no clock.
-//!
-//! [`SdpStream`](crate::SdpStream) is an [`Engine`] with a lock and ways to wait. Use an engine
-//! directly to run the real stack on the simulated fabric:
-//!
-//! ```
-//! use sdp_fabric::{Kind, sim};
-//! use sdp_proto::Role;
-//! use sockets_direct::{Builder, engine::Engine};
-//!
-//! let tuning = Builder::new().tuning(Kind::Sim)?;
-//! let world = sim::World::new(1, sim::Model::default());
-//! let (a, b) = world.pair(&tuning.queue_config(), &tuning.queue_config());
-//! let mut client = Engine::new(a, Role::Connector, tuning.offer(), tuning.clone());
-//! let mut server = Engine::new(b, Role::Acceptor, tuning.offer(), tuning);
-//!
-//! client.write(b"hello")?;
-//! while world.step() {}
-//! let mut buffer = [0; 16];
-//! assert_eq!(server.read(&mut buffer)?, 5);
-//! # Ok::<(), std::io::Error>(())
-//! ```
+//! The engine's state, and the calls that concern all of it.
 
 mod arrivals;
 mod calls;
@@ -47,20 +26,19 @@ use sdp_proto::wire::{Flags, MSeq, Mid};
 use sdp_proto::{Connection, Offer, Role};
 
 pub use calls::{ReadCall, WriteCall};
-pub(crate) use close::Outcome;
-pub(crate) use failure::{Failure, is_would_block, misuse, would_block};
-#[doc(hidden)]
+pub use close::Outcome;
+pub use failure::{Failure, is_would_block, misuse, would_block};
 pub use fast_path::Fast;
 use read::Reading;
-pub(crate) use snapshot::Snapshot;
-pub(crate) use tuning::PlainTuning;
-pub use tuning::Tuning;
+pub use snapshot::Snapshot;
+use tuning::PlainTuning;
+pub use tuning::{Overrides, Tuning};
 
 use crate::policy::{CreditPolicy, PathPolicy};
 use crate::{Readiness, Stats};
 
 /// What one direction holds for a peer that is not reading, at least.
-pub(crate) const PROMISED_BUFFERING: usize = 256 << 10;
+pub const PROMISED_BUFFERING: usize = 256 << 10;
 
 /// One end of a connection. Calls that would have to wait give `WouldBlock`.
 ///
@@ -159,7 +137,8 @@ impl Engine {
 
     /// As [`progress`](Self::progress), but a reader leaves a long queue to its reads.
     #[inline]
-    pub(crate) fn progress_towards(&mut self, interest: Readiness) {
+    #[doc(hidden)]
+    pub fn progress_towards(&mut self, interest: Readiness) {
         if interest != Readiness::READ || !self.incoming.is_empty() || self.owes() {
             return self.progress();
         }
@@ -208,13 +187,15 @@ impl Engine {
     }
 
     /// Grows whenever there is more to read, be it the end of the stream.
-    pub(crate) fn arrivals(&self) -> u64 {
+    #[doc(hidden)]
+    pub fn arrivals(&self) -> u64 {
         let (stats, ended) = (&self.state.stats, self.has_reading_ended());
         stats.received.total() + stats.messages_received.of(Mid::SRC_AVAIL) + u64::from(ended)
     }
 
     /// Whether nothing more will arrive, though some may still be unread.
-    pub(crate) fn has_reading_ended(&self) -> bool {
+    #[doc(hidden)]
+    pub fn has_reading_ended(&self) -> bool {
         let State { protocol, failure, unread, .. } = &self.state;
         failure.is_some() || protocol.sink.is_ended() || unread.shut
     }
@@ -232,30 +213,36 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(crate) fn capabilities(&self) -> Capabilities {
+    #[doc(hidden)]
+    pub fn capabilities(&self) -> Capabilities {
         self.state.capabilities
     }
 
     #[inline(always)]
-    pub(crate) fn link(&mut self) -> &mut Link {
+    #[doc(hidden)]
+    pub fn link(&mut self) -> &mut Link {
         &mut self.link
     }
 
     #[inline(always)]
-    pub(crate) fn stats_mut(&mut self) -> &mut Stats {
+    #[doc(hidden)]
+    pub fn stats_mut(&mut self) -> &mut Stats {
         &mut self.state.stats
     }
 
-    pub(crate) fn tuning(&self) -> &PlainTuning {
+    #[doc(hidden)]
+    pub fn tuning(&self) -> &PlainTuning {
         &self.state.tuning
     }
 
-    pub(crate) fn tuning_mut(&mut self) -> &mut PlainTuning {
+    #[doc(hidden)]
+    pub fn tuning_mut(&mut self) -> &mut PlainTuning {
         &mut self.state.tuning
     }
 
     /// The number and the size of the receive buffers now.
-    pub(crate) fn buffers(&self) -> (u32, u32) {
+    #[doc(hidden)]
+    pub fn buffers(&self) -> (u32, u32) {
         (self.state.capacity, self.link.receive_size())
     }
 
@@ -266,7 +253,8 @@ impl Engine {
 
     /// Whether anything happened since the last call that may concern a waiting thread.
     #[inline(always)]
-    pub(crate) fn take_changed(&mut self) -> bool {
+    #[doc(hidden)]
+    pub fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.state.changed)
     }
 }

@@ -88,7 +88,8 @@ impl Engine {
 
     /// As [`read_fast`](Self::read_fast), but it only says how long the next message's payload is.
     #[inline(always)]
-    pub(crate) fn poll_fast(&mut self) -> Fast {
+    #[doc(hidden)]
+    pub fn poll_fast(&mut self) -> Fast {
         if !self.allows_fast_read() {
             return Fast::Declined;
         }
@@ -107,7 +108,8 @@ impl Engine {
     /// After [`read_fast`](Self::read_fast), whether the next read will not wait, where that is
     /// cheap to tell. A message that turns out to be bad gives that read an error.
     #[inline(always)]
-    pub(crate) fn readable_hint(&mut self) -> bool {
+    #[doc(hidden)]
+    pub fn readable_hint(&mut self) -> bool {
         let next = self.link.next_message_hint();
         next.is_some_and(|(start, len)| start == [Mid::DATA.0, 0] && len > BSDH_LEN)
     }

@@ -184,7 +184,8 @@ impl ReadCall {
 
     /// Says whether the caller has just seen a reply arrive, so that a second message is unlikely.
     #[inline(always)]
-    pub(crate) fn expect_one(&mut self, expects_one: bool) {
+    #[doc(hidden)]
+    pub fn expect_one(&mut self, expects_one: bool) {
         self.how.just_woke = expects_one;
     }
 

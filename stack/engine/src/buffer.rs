@@ -5,8 +5,8 @@ use std::ptr::{self, NonNull};
 
 use sdp_fabric::Block;
 
-/// A buffer for [`post_send`](crate::SdpStream::post_send) and
-/// [`post_receive`](crate::SdpStream::post_receive) on the stream that allocated it.
+/// A buffer for `post_send` and
+/// `post_receive` on the stream that allocated it.
 ///
 /// On `shm` the peer maps it, and can read or write it at any time. So the safe methods copy, and
 /// it should hold nothing that is not meant for that peer.

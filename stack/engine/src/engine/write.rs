@@ -158,7 +158,8 @@ impl Engine {
 
     /// Whether payload is waiting for room, and not for credits or for a reply.
     #[inline(always)]
-    pub(crate) fn is_stalled_by_fabric(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_stalled_by_fabric(&self) -> bool {
         self.state.sending.is_stalled() && self.state.protocol.data_room() > 0
     }
 

@@ -66,7 +66,8 @@ impl Engine {
 
     /// The timers that a blocked call depends on.
     #[inline]
-    pub(crate) fn tick_transfers(&mut self, now: Duration) -> Option<Duration> {
+    #[doc(hidden)]
+    pub fn tick_transfers(&mut self, now: Duration) -> Option<Duration> {
         let waits = [self.tick_outgoing(now), self.tick_saved_credit(now), self.tick_fabric(now)];
         waits.into_iter().flatten().min()
     }
@@ -74,7 +75,8 @@ impl Engine {
     /// How soon [`tick`](Self::tick) is needed for a timer that the latest call may have started.
     /// Staged bytes and owed control messages need none: they wait for events only.
     #[inline(always)]
-    pub(crate) fn tick_needed_within(&mut self) -> Option<Duration> {
+    #[doc(hidden)]
+    pub fn tick_needed_within(&mut self) -> Option<Duration> {
         let transferring = !self.outgoing.is_empty()
             && self.state.failure.is_none()
             && self.has_unfinished_outgoing();
@@ -213,13 +215,13 @@ mod tests {
     use sdp_proto::Role;
 
     use super::*;
-    use crate::Builder;
+    use crate::Overrides;
 
     #[test]
     fn a_timer_of_the_fabric_runs_by_the_engines_ticks() {
         let mut model = sim::Model::default();
         model.host_retry_timer = true;
-        let (retry_time, tuning) = (model.retry_time, Builder::new().tuning(Kind::Sim).unwrap());
+        let (retry_time, tuning) = (model.retry_time, Overrides::default().tuning(Kind::Sim));
         let world = sim::World::new(0, model);
         let (link, _peer) = world.pair(&tuning.queue_config(), &tuning.queue_config());
         let mut engine = Engine::new(link, Role::Connector, tuning.offer(), tuning);

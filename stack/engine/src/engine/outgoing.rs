@@ -243,7 +243,8 @@ impl Engine {
 
     /// Bytes in open SrcAvails.
     #[inline]
-    pub(crate) fn advertised_len(&self) -> usize {
+    #[doc(hidden)]
+    pub fn advertised_len(&self) -> usize {
         self.outgoing
             .iter()
             .filter_map(|transfer| Some(transfer.advert.as_ref()?.1 - transfer.sent))

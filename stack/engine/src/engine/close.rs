@@ -28,7 +28,8 @@ pub(super) struct Closing {
 
 /// How a connection that is over has ended.
 #[derive(Clone, Copy)]
-pub(crate) enum Outcome {
+pub enum Outcome {
+    /// By both ends, in order.
     Closed,
     /// By this end.
     Aborted,
@@ -39,8 +40,10 @@ pub(crate) enum Outcome {
 }
 
 impl Outcome {
+    /// In the order of their discriminants.
     pub const ALL: [Self; 4] = [Self::Closed, Self::Aborted, Self::Reset, Self::Failed];
 
+    /// Its label in metrics and logs.
     pub fn name(self) -> &'static str {
         ["closed", "aborted", "reset", "failed"][self as usize]
     }
@@ -118,7 +121,8 @@ impl Engine {
     }
 
     /// For an abandoned connection: `Ok` once nothing that was written depends on this process.
-    pub(crate) fn poll_handed_over(&mut self) -> io::Result<()> {
+    #[doc(hidden)]
+    pub fn poll_handed_over(&mut self) -> io::Result<()> {
         self.progress();
         if self.is_over() || self.is_disconn_acked() { Ok(()) } else { Err(would_block()) }
     }
@@ -138,11 +142,13 @@ impl Engine {
     }
 
     /// Whether the connection has ended in a way that TCP would report as an error.
-    pub(crate) fn is_reset(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_reset(&self) -> bool {
         self.state.failure.is_some() && !self.ended_cleanly()
     }
 
-    pub(crate) fn outcome(&self) -> Outcome {
+    #[doc(hidden)]
+    pub fn outcome(&self) -> Outcome {
         let has_left = self.state.closing.fence.is_some();
         match self.state.failure {
             Some(Failure::Fabric(Fault::Disconnected)) if has_left || self.ended_cleanly() => {
@@ -168,7 +174,8 @@ impl Engine {
 
     /// Ends the stream for a process that is exiting, without disturbing threads that are reading.
     /// True once nothing that was written would be lost.
-    pub(crate) fn finish_for_exit(&mut self) -> bool {
+    #[doc(hidden)]
+    pub fn finish_for_exit(&mut self) -> bool {
         self.take_arrivals();
         if !std::mem::replace(&mut self.state.closing.exiting, true) && self.has_unread() {
             self.abort();
@@ -182,7 +189,8 @@ impl Engine {
     }
 
     /// Resets the connection, and forgets all memory that callers have lent.
-    pub(crate) fn revoke_loans(&mut self) {
+    #[doc(hidden)]
+    pub fn revoke_loans(&mut self) {
         self.fail(Failure::Aborted);
         self.outgoing.retain(|transfer| !transfer.is_lent());
         if self.incoming.iter().any(|held| held.is_lent()) {

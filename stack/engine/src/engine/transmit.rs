@@ -151,7 +151,8 @@ impl Engine {
 
     /// Whether room in the fabric would let something go that no caller is retrying.
     #[inline(always)]
-    pub(crate) fn wants_room(&self) -> bool {
+    #[doc(hidden)]
+    pub fn wants_room(&self) -> bool {
         self.state.control_refused
             || (self.state.sending.is_stalled()
                 && !(self.staged.is_empty() && self.outgoing.is_empty()))

@@ -126,7 +126,7 @@ pub struct Stats {
     /// Sleeps in blocking calls.
     pub wakeups: u64,
     /// Times that a timer woke a waiter, because an event had gone unhandled for the
-    /// [`claim_timeout`](crate::Builder::claim_timeout).
+    /// `claim_timeout`.
     pub timer_rescues: u64,
     /// What the adapter was charged for.
     pub costs: Costs,

@@ -5,8 +5,10 @@ use std::io;
 use sdp_fabric::Fault;
 use sdp_proto::Violation;
 
+/// Why a connection is over.
+#[allow(missing_docs, reason = "each variant's message describes it")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Failure {
+pub enum Failure {
     #[error(transparent)]
     Fabric(#[from] Fault),
     #[error("the peer broke the protocol: {0}")]
@@ -49,16 +51,19 @@ impl From<Failure> for io::Error {
     }
 }
 
+/// The error of a call that would have to wait.
 #[inline]
-pub(crate) fn would_block() -> io::Error {
+pub fn would_block() -> io::Error {
     io::Error::from_raw_os_error(libc::EAGAIN)
 }
 
+/// Whether a call would have had to wait.
 #[inline]
-pub(crate) fn is_would_block<T>(outcome: &io::Result<T>) -> bool {
+pub fn is_would_block<T>(outcome: &io::Result<T>) -> bool {
     matches!(outcome, Err(error) if error.raw_os_error() == Some(libc::EAGAIN))
 }
 
-pub(crate) fn misuse(reason: impl Into<String>) -> io::Error {
+/// The error of a call that breaks the API's rules.
+pub fn misuse(reason: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, reason.into())
 }

@@ -15,7 +15,7 @@ const MAX_UNREAD_BEFORE: usize = 4 << 20;
 
 impl Engine {
     /// Sends a message with a MID from 0x40 to 0x7F and up to 1 KiB of payload. The peer must have
-    /// [`Builder::experimental`](crate::Builder::experimental) on, or it ends the connection.
+    /// `Builder::experimental` on, or it ends the connection.
     pub fn write_experimental(&mut self, mid: u8, payload: &[u8]) -> io::Result<()> {
         let limit = MAX_PAYLOAD.min(self.state.protocol.source.send_size() as usize - BSDH_LEN);
         if !Mid(mid).is_experimental() || payload.len() > limit {
