@@ -141,7 +141,7 @@ impl Carrier for Link {
         let mut stream = &self.stream;
         Ok(match from {
             _ if flags & libc::MSG_OOB != 0 => self.send_urgently(from),
-            [only] => stream.write(only),
+            [only] => internal::write(stream, only),
             _ => stream.write_vectored(from),
         }?)
     }

@@ -14,6 +14,12 @@ pub fn set_send_window(stream: &SdpStream, window: usize) -> io::Result<()> {
     stream.connection().call(|engine| engine.link().set_send_window(window))
 }
 
+/// A `write` that is compiled into its caller.
+#[inline(always)]
+pub fn write(stream: &SdpStream, bytes: &[u8]) -> io::Result<usize> {
+    stream.connection().write_inline(bytes)
+}
+
 /// True if the latest call was a read that is known to have left bytes behind. It takes no lock.
 #[inline]
 pub fn readable_hint(stream: &SdpStream) -> bool {

@@ -55,7 +55,7 @@ impl Guard<'_> {
 
     /// The background thread forgets the connection.
     pub(super) fn retire(&mut self) {
-        let handle = &self.connection.handle;
+        let handle = &self.connection().handle;
         self.report_end();
         self.notify(Notifier::close);
         if let Some(fd) = self.stage.open().and_then(|engine| engine.link().cm_event_fd()) {

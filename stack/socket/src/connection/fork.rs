@@ -62,11 +62,13 @@ impl Connection {
     #[cold]
     pub(super) fn adopt_after_fork(&self) -> io::Result<Guard<'_>> {
         // Only a shared connection was sure to be unlocked at the fork.
-        let this = self.this.upgrade().filter(|_| self.is_shared()).ok_or_else(inherited)?;
+        if !self.is_shared() {
+            return Err(inherited());
+        }
         share::watch_sharers()?;
         let mut inner = self.enter();
         if self.handle.is_inherited() {
-            self.handle.adopt(this)?;
+            self.handle.adopt(inner.this.upgrade().ok_or_else(inherited)?)?;
             inner.open_notifier();
             inner.report_progress();
         }

@@ -162,7 +162,7 @@ impl Guard<'_> {
     /// Returns the listener, if the handshake was for one and has just ended.
     pub(super) fn advance_in_background(&mut self) -> Option<Weak<dyn AcceptQueue>> {
         let Stage::Connecting(Dial { listener, .. }) = &self.stage else { return None };
-        let (listener, handle) = (listener.clone(), &self.connection.handle);
+        let (listener, handle) = (listener.clone(), &self.connection().handle);
         if let Some(pause) = self.advance()
             && let Stage::Connecting(dial) = &mut self.stage
         {
@@ -180,7 +180,7 @@ impl Guard<'_> {
 
     /// Goes as far as it can. `None` once the handshake is over.
     fn advance(&mut self) -> Option<Pause> {
-        let handle = &self.connection.handle;
+        let handle = &self.connection().handle;
         let Stage::Connecting(dial) = &mut self.stage else { return None };
         let outcome = match dial.step(handle) {
             Ok(Ok(established)) => self.establish(established),
@@ -195,8 +195,9 @@ impl Guard<'_> {
 
     pub(super) fn give_up(&mut self, error: io::Error) {
         self.report_failed_handshake(&error);
-        if let Stage::Connecting(dial) = &mut self.inner.stage {
-            dial.unwatch(&self.connection.handle);
+        let handle = &self.connection().handle;
+        if let Stage::Connecting(dial) = &mut self.stage {
+            dial.unwatch(handle);
         }
         self.retire();
         self.stage = Stage::Failed(Some(error));
@@ -215,14 +216,14 @@ impl Guard<'_> {
         let link = capture::tap(dial.recorder.as_ref(), established, role, dial.tuning.offer());
         let mut engine = Engine::new(link, role, offer.map_err(refusal)?, dial.tuning);
         if let Some(waiter) = engine.link().waiter() {
-            self.connection.waiter.get_or_init(|| waiter);
+            self.connection().waiter.get_or_init(|| waiter);
         }
         if let Some(fd) = engine.link().cm_event_fd() {
-            self.connection.handle.watch_control(fd)?;
+            self.connection().handle.watch_control(fd)?;
         }
         tracing::debug!(%local, %peer, ?role, "connected");
         (self.stage, self.local, self.peer) = (Stage::Open(engine), Some(local), Some(peer));
-        self.connection.is_made.store(true, Relaxed);
+        self.connection().is_made.store(true, Relaxed);
         self.open_notifier();
         self.report_progress();
         Ok(())

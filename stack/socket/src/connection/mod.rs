@@ -53,7 +53,6 @@ pub(crate) struct Connection {
     /// Claims made through the deprecated `claim_doorbell`. Every waker is taken to be theirs.
     pub unguarded_claims: AtomicU32,
     handle: Handle,
-    this: Weak<Self>,
     is_inheritable: bool,
     flushes_at_exit: bool,
     is_shared: AtomicBool,
@@ -87,6 +86,8 @@ impl Options {
 }
 
 pub(crate) struct Inner {
+    /// Kept here so that a guard is two words, and stays in registers.
+    this: Weak<Connection>,
     stage: Stage,
     notifier: Notifier<Waker>,
     /// Set once a fork has given the connection to another process too.
@@ -142,7 +143,8 @@ impl Connection {
         config: &Config,
         dial: handshake::Dial,
     ) -> Arc<Self> {
-        let inner = Mutex::new(Inner {
+        let inner = |this| Inner {
+            this,
             stage: Stage::Connecting(dial),
             notifier: Notifier::new(config.claim_timeout),
             share: None,
@@ -153,9 +155,9 @@ impl Connection {
             latest_writer: 0,
             spinners: Default::default(),
             published: Published::default(),
-        });
+        };
         let this = Arc::new_cyclic(|this| Self {
-            inner,
+            inner: Mutex::new(inner(this.clone())),
             version: 0.into(),
             next_place: 0.into(),
             readable_hint: false.into(),
@@ -163,7 +165,6 @@ impl Connection {
             waiter: OnceLock::new(),
             unguarded_claims: 0.into(),
             handle,
-            this: this.clone(),
             is_inheritable: config.inheritable,
             flushes_at_exit: config.exit_flush,
             is_shared: false.into(),
@@ -187,9 +188,9 @@ impl Connection {
     #[inline(always)]
     fn guard<'a>(&'a self, inner: MutexGuard<'a, Inner>) -> Guard<'a> {
         self.readable_hint.store(false, Relaxed);
-        let mut guard = Guard { connection: self, inner };
+        let mut guard = Guard(inner);
         if guard.share.is_some() {
-            guard.inner.begin_turn(self);
+            guard.0.begin_turn(self);
         }
         guard
     }
@@ -209,16 +210,22 @@ impl Connection {
 }
 
 /// A connection's lock. If processes share the connection, it is also this process's turn.
-pub(crate) struct Guard<'a> {
-    connection: &'a Connection,
-    inner: MutexGuard<'a, Inner>,
+pub(crate) struct Guard<'a>(MutexGuard<'a, Inner>);
+
+impl<'a> Guard<'a> {
+    #[inline(always)]
+    fn connection(&self) -> &'a Connection {
+        // SAFETY: `this` names the connection whose mutex the guard borrows for `'a`.
+        unsafe { &*self.this.as_ptr() }
+    }
 }
 
 impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.share.is_some() {
-            self.inner.end_turn(self.connection);
+            let connection = self.connection();
+            self.0.end_turn(connection);
         }
     }
 }
@@ -228,13 +235,13 @@ impl Deref for Guard<'_> {
 
     #[inline(always)]
     fn deref(&self) -> &Inner {
-        &self.inner
+        &self.0
     }
 }
 
 impl DerefMut for Guard<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Inner {
-        &mut self.inner
+        &mut self.0
     }
 }

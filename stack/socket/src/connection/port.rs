@@ -34,7 +34,8 @@ impl Guard<'_> {
         &'a mut self,
         event: impl FnOnce(&mut Notifier<Waker>, &mut ConnectionPort<'a>) -> T,
     ) -> T {
-        self.inner.notify_for(self.connection, event)
+        let connection = self.connection();
+        self.0.notify_for(connection, event)
     }
 
     /// Has the notifier take charge of an open connection.
@@ -145,8 +146,8 @@ impl Port for ConnectionPort<'_> {
 
     #[inline(always)]
     fn tick_needed_within(&mut self) -> Option<Duration> {
-        let for_metrics = publish::is_on().then_some(publish::INTERVAL);
-        self.engine(|engine| engine.tick_needed_within().into_iter().chain(for_metrics).min())
+        let needed = self.stage.open()?.tick_needed_within();
+        if publish::is_on() { needed.into_iter().chain([publish::INTERVAL]).min() } else { needed }
     }
 
     fn wake(&mut self, waker: &Waker) {

@@ -27,6 +27,11 @@ impl Inner {
     fn has_just_written(&self) -> bool {
         self.reads_in_a_row == 0 && self.latest_writer == this_thread()
     }
+
+    #[inline(never)]
+    fn end_rare_call(&mut self, connection: &Connection) {
+        self.notify_for(connection, Notifier::end_call);
+    }
 }
 
 /// Takes lent memory away from the adapter if a panic unwinds through the call that lent it.
@@ -58,6 +63,11 @@ impl Connection {
     /// As in TCP, a blocking write returns early only for a timeout, a signal or an error.
     #[inline(never)]
     pub fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_inline(bytes)
+    }
+
+    #[inline(always)]
+    pub fn write_inline(&self, bytes: &[u8]) -> io::Result<usize> {
         let mut inner = self.lock()?;
         let Some(Fast::Done { len, has_side_effects }) =
             inner.stage.open().map(|engine| engine.write_fast(bytes))
@@ -158,7 +168,7 @@ impl Connection {
 impl Guard<'_> {
     #[inline(always)]
     fn read_fast(&mut self, into: &mut [u8]) -> Option<usize> {
-        let (connection, inner) = (self.connection, &mut *self.inner);
+        let (connection, inner) = (self.connection(), &mut *self.0);
         if inner.notifier.has_pollers() {
             return None;
         }
@@ -193,7 +203,8 @@ impl Guard<'_> {
         let has_unpublished_counts =
             publish::is_on() && !self.notifier.is_timer_due_within(publish::INTERVAL);
         if has_side_effects || has_unpublished_counts {
-            self.notify(Notifier::end_call);
+            let connection = self.connection();
+            self.0.end_rare_call(connection);
         } else {
             self.notifier.end_quiet_call();
         }
@@ -201,7 +212,7 @@ impl Guard<'_> {
 
     #[inline(never)]
     fn read_in_general(self, into: &mut [u8]) -> io::Result<usize> {
-        let (connection, short) = (self.connection, 1..into.len());
+        let (connection, short) = (self.connection(), 1..into.len());
         // SAFETY: `into` stays borrowed until it is not lent, which `Running` makes sure of.
         let call = unsafe { ReadCall::new(NonNull::from(into), !self.options.nonblocking) };
         let Running { call, .. } = &mut Running { connection, call, is_lent: ReadCall::is_lent };
@@ -228,7 +239,7 @@ impl Guard<'_> {
 
     #[inline(never)]
     fn write_in_general(self, bytes: &[u8]) -> io::Result<usize> {
-        let connection = self.connection;
+        let connection = self.connection();
         // SAFETY: `bytes` stays borrowed until it is not lent, which `Running` makes sure of.
         let call = unsafe { WriteCall::new(NonNull::from(bytes), !self.options.nonblocking) };
         let Running { call, .. } = &mut Running { connection, call, is_lent: WriteCall::is_lent };

@@ -149,7 +149,7 @@ impl Guard<'_> {
             Wait::Read => self.reads_in_a_row >= STREAMING_AFTER,
             _ => awaited.is_some_and(|awaited| awaited.includes_room()),
         };
-        let (connection, side) = (self.connection, usize::from(!wait.is_read()));
+        let (connection, side) = (self.connection(), usize::from(!wait.is_read()));
         let (version, spinner) = (connection.version.load(Relaxed), self.spinners[side]);
         drop(self);
         let misses = match (connection.waiter.get(), &awaited) {
@@ -197,7 +197,7 @@ impl Guard<'_> {
         let wants_room = |inner: &mut Inner| {
             !wait.is_read() || inner.stage.open().is_some_and(|engine| engine.wants_room())
         };
-        let connection = self.connection;
+        let connection = self.connection();
         loop {
             let for_room = wants_room(&mut self);
             let _in_group = connection.group.as_ref().map(|group| group.add_sleeper());
@@ -244,7 +244,7 @@ impl Guard<'_> {
 
     /// Sleeps once, with the lock released. True if a signal ended the sleep.
     fn sleep(mut self, sleeper: Sleeper, sleep: Sleep, limit: Option<Duration>) -> (Self, bool) {
-        let connection = self.connection;
+        let connection = self.connection();
         let waker = if let Sleeper::EventFd(_, parker) = &sleeper {
             parker.park();
             Some(Waker::from(parker.clone()))

@@ -100,6 +100,9 @@ pub struct Notifier<W> {
     has_watch_failed: bool,
     /// The application has dropped every handle.
     is_released: bool,
+    /// At the latest settling nobody waited and nothing was owed. While that lasts, a call's end has
+    /// nothing to settle.
+    is_at_rest: bool,
 
     spinners: u32,
     sleepers: Vec<Sleep>,
@@ -135,6 +138,7 @@ impl<W: Identity> Notifier<W> {
             watch: None,
             has_watch_failed: false,
             is_released: false,
+            is_at_rest: false,
             spinners: 0,
             sleepers: Vec::new(),
             parkers: Vec::new(),
@@ -204,9 +208,12 @@ impl<W: Identity> Notifier<W> {
         self.has_called = true;
     }
 
+    #[inline(always)]
     pub fn end_call(&mut self, port: &mut impl Port<Waker = W>) {
         self.has_called = true;
-        if self.settle(port).owes {
+        if self.is_at_rest && !self.has_pollers() && !port.needs().owes {
+            self.wake_if_changed(port);
+        } else if self.settle(port).owes {
             self.calls_leaving_work = (self.calls_leaving_work + 1).min(2);
         }
         let delay = port.tick_needed_within();

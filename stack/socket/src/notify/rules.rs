@@ -27,6 +27,7 @@ impl<W: Identity> Notifier<W> {
     }
 
     /// As [`settle`](Self::settle), as if the calling thread had begun the sleep `next`.
+    #[inline(never)]
     pub(super) fn settle_for(
         &mut self,
         port: &mut impl Port<Waker = W>,
@@ -53,6 +54,10 @@ impl<W: Identity> Notifier<W> {
             port.notify_peer(self.wakers.want(Readiness::WRITE));
         }
         self.set_watch(port, watch);
+        self.is_at_rest = !(needs.owes
+            || self.is_released
+            || self.has_pollers()
+            || self.sleeps(next).count() > 0);
         needs
     }
 
