@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use sockets_direct::{Builder, Path, SdpListener, SdpStream, Transport};
 
 /// Long enough for anything that should happen at once, on a loaded machine or an emulated guest.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The address that tests listen on.
 pub fn host() -> IpAddr {
@@ -75,12 +75,12 @@ pub fn expect_end(mut from: impl Read) {
     assert_eq!(from.read(&mut [0; 64]).unwrap(), 0);
 }
 
-/// Polls until `condition` holds, and fails if that takes longer than [`PATIENCE`].
+/// Polls until `condition` holds, and fails if that takes longer than [`TIMEOUT`].
 #[track_caller]
 pub fn eventually(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "the condition never came to hold");
+        assert!(start.elapsed() < TIMEOUT, "the condition never came to hold");
         std::thread::sleep(Duration::from_millis(1));
     }
 }
@@ -100,7 +100,7 @@ pub fn start<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Ta
 pub struct Task<T>(std::thread::JoinHandle<T>);
 
 impl<T> Task<T> {
-    /// Its result, within [`PATIENCE`].
+    /// Its result, within [`TIMEOUT`].
     #[track_caller]
     pub fn finish(self) -> T {
         eventually(|| self.is_finished());

@@ -8,7 +8,7 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use sdp_tests::{PATIENCE, expect_end, expect_pattern, pattern};
+use sdp_tests::{TIMEOUT, expect_end, expect_pattern, pattern};
 use sockets_direct::internal::Parker;
 use sockets_direct::{Builder, Readiness, SdpStream, Transport};
 
@@ -28,7 +28,7 @@ fn pair() -> (SdpStream, SdpStream) {
     let shared = plain().inheritable(true).connect(listener.local_addr().unwrap()).unwrap();
     let peer = listener.accept().unwrap().0;
     [&shared, &peer]
-        .map(|end| end.set_read_timeout(Some(PATIENCE)))
+        .map(|end| end.set_read_timeout(Some(TIMEOUT)))
         .into_iter()
         .for_each(Result::unwrap);
     (shared, peer)
@@ -103,7 +103,7 @@ fn the_stream_ends_when_its_last_holder_dies() {
     let child = fork(|| {
         expect_pattern(&shared, 0, 3, 3);
         (&shared).write_all(&pattern(0, 4)).unwrap();
-        std::thread::sleep(PATIENCE);
+        std::thread::sleep(TIMEOUT);
     });
     drop(shared);
     (&peer).write_all(&pattern(0, 3)).unwrap();
@@ -111,7 +111,7 @@ fn the_stream_ends_when_its_last_holder_dies() {
     peer.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
     assert_eq!((&peer).read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
     child.kill();
-    peer.set_read_timeout(Some(PATIENCE)).unwrap();
+    peer.set_read_timeout(Some(TIMEOUT)).unwrap();
     expect_end(&peer);
 }
 
@@ -154,7 +154,7 @@ fn a_waker_is_woken_although_another_process_drains_the_event() {
     let (shared, peer) = pair();
     let child = fork(|| {
         (&shared).write_all(&pattern(0, 1)).unwrap();
-        std::thread::sleep(PATIENCE);
+        std::thread::sleep(TIMEOUT);
     });
     expect_pattern(&peer, 0, 1, 1);
     let (sender, woken) = mpsc::channel();
@@ -162,7 +162,7 @@ fn a_waker_is_woken_although_another_process_drains_the_event() {
     for round in 0..50 {
         assert!(!shared.arm(Readiness::READ, &waker).contains(Readiness::READ));
         (&peer).write_all(&pattern(round, 1)).unwrap();
-        woken.recv_timeout(PATIENCE / 2).unwrap();
+        woken.recv_timeout(TIMEOUT / 2).unwrap();
         expect_pattern(&shared, round, 1, 1);
     }
     assert_eq!(shared.stats().timer_rescues, 0);
@@ -237,7 +237,7 @@ fn a_child_is_refused_other_sockets_and_does_not_keep_them_open() {
         assert_eq!((&peer).write(b"x").unwrap_err().kind(), ErrorKind::Unsupported);
         assert_eq!(listener.accept().unwrap_err().kind(), ErrorKind::Unsupported);
         (&shared).write_all(&pattern(0, 1)).unwrap();
-        std::thread::sleep(PATIENCE);
+        std::thread::sleep(TIMEOUT);
     });
     expect_pattern(&peer, 0, 1, 1);
     drop(listener);

@@ -15,7 +15,7 @@ import traceback
 
 PRELOADED = "libsdp_preload" in os.environ.get("LD_PRELOAD", "")
 PLAIN = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-PATIENCE = 20
+TIMEOUT = 20
 KIB, MIB = 1 << 10, 1 << 20
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -45,13 +45,13 @@ def same(got, wanted):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.002)
 
 
-def events(sock, wanted, seconds=PATIENCE):
+def events(sock, wanted, seconds=TIMEOUT):
     poller = select.poll()
     poller.register(sock, wanted)
     return sum(bits for _, bits in poller.poll(seconds * 1000))
@@ -96,7 +96,7 @@ class Background(threading.Thread):
             self.outcome = (None, error)
 
     def result(self):
-        self.join(PATIENCE)
+        self.join(TIMEOUT)
         value, error = self.outcome or (None, TimeoutError("the thread is stuck"))
         if error:
             raise error
@@ -123,7 +123,7 @@ def moved_pair():
 def fork(body):
     if pid := os.fork():
         return pid
-    signal.alarm(3 * PATIENCE)
+    signal.alarm(3 * TIMEOUT)
     try:
         body()
     except BaseException:  # noqa: BLE001 (the child must not return)

@@ -20,9 +20,9 @@ import unittest
 from support import (
     KIB,
     MIB,
-    PATIENCE,
     PLAIN,
     PRELOADED,
+    TIMEOUT,
     Background,
     answer,
     die,
@@ -48,9 +48,9 @@ from support import (
 class Moving(unittest.TestCase):
     def test_both_directions_stream_there_and_back(self):
         def pour(sock, seed):
-            dice, sent = random.Random(seed), 0
-            leaves_at = dice.randrange(6 * MIB)
-            while piece := noise(min(dice.choice([1, 90, 3000, 70_000]), 4 * MIB - sent), sent):
+            rng, sent = random.Random(seed), 0
+            leaves_at = rng.randrange(6 * MIB)
+            while piece := noise(min(rng.choice([1, 90, 3000, 70_000]), 4 * MIB - sent), sent):
                 sock.sendall(piece)
                 if sent <= leaves_at < sent + len(piece):
                     libc.dprintf(sock.fileno(), b"")
@@ -101,7 +101,7 @@ class Moving(unittest.TestCase):
                 sock.sendall(data[start : start + 4096])
 
         def polling(sock):
-            sock.settimeout(PATIENCE)
+            sock.settimeout(TIMEOUT)
             sock.sendall(data)
 
         def from_a_file(sock):
@@ -114,7 +114,7 @@ class Moving(unittest.TestCase):
             left = memoryview(data)
             with select.epoll() as epoll:
                 epoll.register(sock, select.EPOLLOUT | select.EPOLLET)
-                while left and epoll.poll(PATIENCE):
+                while left and epoll.poll(TIMEOUT):
                     with contextlib.suppress(BlockingIOError):
                         left = left[sock.send(left, socket.MSG_DONTWAIT) :]
 

@@ -54,9 +54,9 @@ fn run_on<S: Read + Write + Copy>(
                 })?,
                 Some((sdp, buffers)) => {
                     run.send(quota, schedule, |payload, offset, len| {
-                        patiently(|| buffers.send(sdp, payload, offset, len))
+                        retry_interrupted(|| buffers.send(sdp, payload, offset, len))
                     })?;
-                    patiently(|| buffers.drain(sdp))?;
+                    retry_interrupted(|| buffers.drain(sdp))?;
                 }
             }
             // The clock runs until the receiver has read everything and closed in turn.
@@ -84,7 +84,7 @@ fn run_on<S: Read + Write + Copy>(
 
 /// Ctrl-C interrupts a call, but the test still has to wind up.
 #[inline]
-fn patiently<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+fn retry_interrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match call() {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -221,7 +221,7 @@ impl<S: Read + Write + Copy> Run<'_, S> {
 
     #[inline]
     fn read(&mut self, len: usize) -> io::Result<usize> {
-        let count = patiently(|| self.payload.read(self.stream, self.received, len))?;
+        let count = retry_interrupted(|| self.payload.read(self.stream, self.received, len))?;
         self.received += count as u64;
         Ok(count)
     }

@@ -150,12 +150,12 @@ impl Engine {
         };
         // These have no end of their own, and wait to be stopped.
         let open_ended = self.answers || self.plan.connections == 0;
-        self.visit_lasting(&mut run);
+        self.advance_lasting(&mut run);
         loop {
             let measured_all = run.busy_measured == 0 && cycles_left == 0 && !open_ended;
             if !run.shared.stopping && (meter.stopped() || measured_all) {
                 (run.shared.stopping, schedule, cycles_left) = (true, None, 0);
-                self.visit_lasting(&mut run);
+                self.advance_lasting(&mut run);
             }
             let timeout = self.release(&mut run, schedule.as_mut(), &mut cycles_left)?;
             if let Some(failure) = run.failure.take() {
@@ -255,7 +255,7 @@ impl Engine {
                     }
                     connection.release(began);
                 }
-                self.visit(run, key);
+                self.advance_one(run, key);
             }
             schedule.as_deref_mut().map(Schedule::advance);
         }
@@ -282,14 +282,14 @@ impl Engine {
         Ok(key)
     }
 
-    fn visit_lasting(&mut self, run: &mut Run) {
+    fn advance_lasting(&mut self, run: &mut Run) {
         for index in 0..self.lasting.len() {
-            self.visit(run, self.lasting[index]);
+            self.advance_one(run, self.lasting[index]);
         }
     }
 
     /// Gives a connection a turn although nothing has arrived for it.
-    fn visit(&mut self, run: &mut Run, key: Key) {
+    fn advance_one(&mut self, run: &mut Run, key: Key) {
         let Some((source, Some(connection))) = self.poll.get_mut(key) else { return };
         match run.advance(source, connection, Readiness::empty()) {
             Next::Await(interest) => {

@@ -55,7 +55,7 @@ impl Default for Host {
     }
 }
 
-enum Door {
+enum Endpoint {
     Listener,
     /// A client, with what it has sent so far.
     Caller(Vec<u8>),
@@ -65,7 +65,7 @@ pub struct Server {
     pub address: SocketAddr,
     host: Arc<Host>,
     budget: Budget,
-    poll: PollLoop<Door>,
+    poll: PollLoop<Endpoint>,
     /// Oldest first.
     callers: VecDeque<(Key, Instant)>,
 }
@@ -78,7 +78,7 @@ impl Server {
         let address = listeners[0].address;
         let mut poll = PollLoop::new(RecvPoll::Off)?;
         for listener in listeners {
-            poll.add(listener.into_nonblocking()?, Door::Listener)?;
+            poll.add(listener.into_nonblocking()?, Endpoint::Listener)?;
         }
         let (host, budget) = (Arc::new(host), Budget::default());
         Ok(Self { address, host, budget, poll, callers: VecDeque::new() })
@@ -88,13 +88,13 @@ impl Server {
         loop {
             let (mut arrived, mut heard, mut starved) = (Vec::new(), Vec::new(), false);
             let timeout = self.callers.front().map(|_| TICK);
-            self.poll.turn(timeout, |key, source, door, _| {
-                match door {
-                    Door::Listener => match accept(source) {
+            self.poll.turn(timeout, |key, source, endpoint, _| {
+                match endpoint {
+                    Endpoint::Listener => match accept(source) {
                         Ok(stream) => arrived.push(stream),
                         Err(error) => starved |= !is_transient(&error),
                     },
-                    Door::Caller(line) => {
+                    Endpoint::Caller(line) => {
                         heard.extend(hear(source, line).transpose().map(|r| (key, r)))
                     }
                 }
@@ -122,7 +122,7 @@ impl Server {
 
     fn admit(&mut self, stream: Stream) -> io::Result<()> {
         stream.link().set_nonblocking(true)?;
-        let key = self.poll.add(stream, Door::Caller(Vec::new()))?;
+        let key = self.poll.add(stream, Endpoint::Caller(Vec::new()))?;
         self.callers.push_back((key, Instant::now()));
         Ok(())
     }

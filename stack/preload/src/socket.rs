@@ -25,7 +25,7 @@ pub struct Socket {
     /// A carrier that is there for good, and so can be reached without the lock.
     lasting_carrier: OnceLock<SharedCarrier>,
     /// Its first descriptor, whose place in the table says whether reads have left bytes behind.
-    home: AtomicI32,
+    first_fd: AtomicI32,
     nonblocking: AtomicBool,
     /// Another process has it too, and may change O_NONBLOCK.
     shared: AtomicBool,
@@ -69,7 +69,7 @@ impl Socket {
         Arc::new(Self {
             asked_for_sdp,
             lasting_carrier: OnceLock::new(),
-            home: AtomicI32::new(-1),
+            first_fd: AtomicI32::new(-1),
             nonblocking: AtomicBool::new(nonblocking),
             shared: AtomicBool::new(false),
             may_time_out: AtomicBool::new(false),
@@ -148,10 +148,10 @@ impl Socket {
     /// Call after each read, so that a poll for input need not ask the carrier while bytes are left.
     #[inline(always)]
     pub fn note_readable(&self, is_readable: impl Fn() -> bool) {
-        let (home, is_left) = (self.home.load(Relaxed), is_readable());
+        let (first_fd, is_left) = (self.first_fd.load(Relaxed), is_readable());
         // Another thread may have read the rest meanwhile, and have found nothing to change.
-        if table::set_readable_hint(home, self, is_left) && is_left && !is_readable() {
-            table::set_readable_hint(home, self, false);
+        if table::set_readable_hint(first_fd, self, is_left) && is_left && !is_readable() {
+            table::set_readable_hint(first_fd, self, false);
         }
     }
 
@@ -240,7 +240,7 @@ impl Socket {
     }
 
     pub fn add_descriptor(&self, fd: RawFd) {
-        let _ = self.home.compare_exchange(-1, fd, Relaxed, Relaxed);
+        let _ = self.first_fd.compare_exchange(-1, fd, Relaxed, Relaxed);
         lock(&self.state).descriptors.push(fd);
     }
 

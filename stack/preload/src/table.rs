@@ -38,7 +38,7 @@ struct Slot {
     kind: AtomicU8,
     /// Locked only to be copied or replaced. Unlike other locks, a forked child can break these.
     entry: SpinMutex<Option<Entry>>,
-    /// The entry's socket, which a brief call holds locked: that is cheaper than a copy.
+    /// The entry's socket, held locked during a call that does not wait. A copy would cost more.
     socket: SpinMutex<Option<Arc<Socket>>>,
     /// The address of the entry's socket, plus one while that is known to have bytes to read.
     hint: AtomicUsize,

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use sdp_tests::{PATIENCE, eventually};
+use sdp_tests::{TIMEOUT, eventually};
 use sockets_direct::{RecvPoll, SdpStream};
 
 use crate::lab::{across, signal, wait_for};
@@ -78,7 +78,7 @@ fn a_peer_is_answered_after_a_last_sleep_that_timed_out() {
         assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
         signal("silent");
         wait_for("written");
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         expect_pattern(&stream, 3, ADVERTISED);
         stream.close().unwrap();
     };
@@ -92,7 +92,7 @@ fn a_peer_is_answered_while_a_signal_handler_holds_the_sleeper() {
     extern "C" fn hold(_: libc::c_int) {
         HELD.store(true, SeqCst);
         // If the test fails nobody lets go. The writer must give up first, or this would help it.
-        let deadline = Instant::now() + 2 * PATIENCE;
+        let deadline = Instant::now() + 2 * TIMEOUT;
         while HELD.load(SeqCst) && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(10));
         }

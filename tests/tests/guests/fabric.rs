@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use sdp_fabric::{
     Access, Fault, Handshake, QueueConfig, QueuePair, Region, Remote, Step, Work, verbs,
 };
-use sdp_tests::{PATIENCE, pattern};
+use sdp_tests::{TIMEOUT, pattern};
 
 use crate::lab::{self, across, hear, signal, tell, wait_for};
 
@@ -16,7 +16,7 @@ const LEN: usize = 1 << 20;
 
 fn sleep_on(fds: &[BorrowedFd<'_>]) {
     let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-    assert!(poll(&mut fds, Some(&PATIENCE.try_into().unwrap())).unwrap() > 0, "nothing happened");
+    assert!(poll(&mut fds, Some(&TIMEOUT.try_into().unwrap())).unwrap() > 0, "nothing happened");
 }
 
 struct End(Box<dyn QueuePair>);

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::net::SocketAddr;
 
-use sdp_tests::{PATIENCE, pattern};
+use sdp_tests::{TIMEOUT, pattern};
 use sockets_direct::{Builder, SdpListener, SdpStream, Transport};
 
 use crate::lab::{self, hear, tell};
@@ -12,9 +12,9 @@ pub fn verbs() -> Builder {
     Builder::new().transport(Transport::Verbs)
 }
 
-fn patient(stream: SdpStream) -> SdpStream {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+fn with_timeouts(stream: SdpStream) -> SdpStream {
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+    stream.set_write_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 
@@ -28,7 +28,7 @@ impl Server {
     }
 
     pub fn accept(&self) -> SdpStream {
-        patient(self.0.accept().unwrap().0)
+        with_timeouts(self.0.accept().unwrap().0)
     }
 }
 
@@ -40,7 +40,7 @@ impl Client {
     }
 
     pub fn connect(&self) -> SdpStream {
-        patient(self.0.connect(self.1).unwrap())
+        with_timeouts(self.0.connect(self.1).unwrap())
     }
 }
 

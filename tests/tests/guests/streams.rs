@@ -112,7 +112,7 @@ fn a_read_that_timed_out_loses_nothing() {
             let mut stream = accept();
             stream.set_read_timeout(Some(Duration::from_millis(50))).unwrap();
             assert_eq!(stream.read(&mut vec![0; LEN]).unwrap_err().kind(), ErrorKind::WouldBlock);
-            stream.set_read_timeout(Some(sdp_tests::PATIENCE)).unwrap();
+            stream.set_read_timeout(Some(sdp_tests::TIMEOUT)).unwrap();
             signal("timed-out");
             expect_pattern(&stream, 1, LEN);
             stream.close().unwrap();

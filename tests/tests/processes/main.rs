@@ -28,7 +28,7 @@ impl Actor {
     fn accept(&self) -> SdpStream {
         let listener = self.listener.try_clone().unwrap();
         let stream = start(move || listener.accept().unwrap().0).finish();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream
     }
 

@@ -27,7 +27,7 @@ fn expect_reply(mut stream: &SdpStream) {
 
 /// A connection that has been served, and the server's descriptors with that one open.
 fn first_client(server: &Child, builder: &Builder, address: SocketAddr) -> (SdpStream, usize) {
-    let stream = patient(builder.connect(address).unwrap());
+    let stream = with_timeouts(builder.connect(address).unwrap());
     expect_reply(&stream);
     (stream, descriptors(server.pid()))
 }
@@ -82,7 +82,7 @@ fn a_full_backlog_makes_clients_wait_and_loses_none() {
 fn silent_client(address: SocketAddr) -> UnixStream {
     let name = unix::SocketAddr::from_abstract_name(format!("sdp/port/{}", address.port()));
     let stream = UnixStream::connect_addr(&name.unwrap()).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 

@@ -31,8 +31,8 @@ impl Poller {
     #[track_caller]
     fn expect(&mut self, token: Token, wanted: fn(&Event) -> bool) {
         let start = Instant::now();
-        while !self.events(PATIENCE).iter().any(|event| event.token() == token && wanted(event)) {
-            assert!(start.elapsed() < PATIENCE, "no event came");
+        while !self.events(TIMEOUT).iter().any(|event| event.token() == token && wanted(event)) {
+            assert!(start.elapsed() < TIMEOUT, "no event came");
         }
     }
 
@@ -130,7 +130,7 @@ fn a_program_that_stops_at_a_short_write_is_always_woken() {
     for interests in [Interest::WRITABLE, BOTH] {
         let (client, mut server) = pair();
         let mut poller = Poller::of(&mut server, interests);
-        let reader = thread::spawn(move || expect_pattern(patient(client), 0, LEN, 200_000));
+        let reader = thread::spawn(move || expect_pattern(with_timeouts(client), 0, LEN, 200_000));
         let (bytes, mut written) = (pattern(0, LEN), 0);
         while written < LEN {
             poller.expect(STREAM, Event::is_writable);
@@ -157,7 +157,7 @@ fn a_full_stream_is_not_reported_writable_however_often_it_is_reregistered() {
         poller.settle();
         poller.0.registry().reregister(&mut server, STREAM, interests).unwrap();
         assert_eq!(poller.settle(), 0);
-        patient(client.try_clone().unwrap()).read_exact(&mut vec![0; written]).unwrap();
+        with_timeouts(client.try_clone().unwrap()).read_exact(&mut vec![0; written]).unwrap();
         poller.expect(STREAM, Event::is_writable);
     }
 }
@@ -214,7 +214,7 @@ fn a_stream_is_writable_once_it_has_connected_and_not_before() {
         server.write_all(b"ping").unwrap();
         assert_eq!(poller.read(&client, &mut [0; 8]).unwrap(), 4);
     }
-    // Only the doorbell, and not the eventfd, can report a hang-up.
+    // Only the stream's event descriptor, and not the registration's eventfd, can report a hang-up.
     drop(server);
     if !on_verbs() {
         poller.expect(STREAM, Event::is_read_closed);

@@ -51,8 +51,8 @@ fn a_turn_waits_out_its_timeout_and_then_hears_a_sleeping_stream() {
     assert_eq!(ready(&mut poll, BRIEFLY, Readiness::READ), []);
     assert!(Some(start.elapsed()) >= BRIEFLY);
     client.write_all(b"x").unwrap();
-    assert_eq!(ready(&mut poll, Some(PATIENCE), Readiness::READ), [key]);
-    assert_eq!(ready(&mut poll, Some(PATIENCE), Readiness::READ), [key], "it is still unread");
+    assert_eq!(ready(&mut poll, Some(TIMEOUT), Readiness::READ), [key]);
+    assert_eq!(ready(&mut poll, Some(TIMEOUT), Readiness::READ), [key], "it is still unread");
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn a_stream_that_is_always_ready_starves_nothing() {
     let hog = poll.add(bulk_end, ()).unwrap();
     assert_eq!(ready(&mut poll, BRIEFLY, Readiness::READ), []);
     bulk.write_all(b"never read").unwrap();
-    assert_eq!(ready(&mut poll, Some(PATIENCE), Readiness::READ), [hog]);
+    assert_eq!(ready(&mut poll, Some(TIMEOUT), Readiness::READ), [hog]);
     small.write_all(b"x").unwrap();
     writer.write_all(b"x").unwrap();
     eventually(|| {
@@ -99,7 +99,7 @@ fn a_full_stream_becomes_writable_when_its_peer_reads() {
         written += unless_blocked((&server).write(&pattern(written, 30_000))).unwrap_or(0);
     }
     let reader = thread::spawn(move || (expect_pattern(&client, 0, written, 4096), client));
-    assert_eq!(ready(&mut poll, Some(PATIENCE), Readiness::WRITE), [key]);
+    assert_eq!(ready(&mut poll, Some(TIMEOUT), Readiness::WRITE), [key]);
     reader.join().unwrap();
 }
 
@@ -114,7 +114,7 @@ fn a_source_with_no_interest_rests_until_it_has_one() {
     assert_eq!(ready(&mut poll, BRIEFLY, Readiness::READ), []);
     for key in keys {
         poll.set_interest(key, Readiness::READ).unwrap();
-        assert_eq!(ready(&mut poll, Some(PATIENCE), Readiness::empty()), [key]);
+        assert_eq!(ready(&mut poll, Some(TIMEOUT), Readiness::empty()), [key]);
     }
 }
 
@@ -131,7 +131,7 @@ fn a_removed_stream_works_on_and_its_key_is_dead() {
     let again = poll.add(source, ()).unwrap();
     assert!(poll.get_mut(key).is_none() && poll.remove(key).is_none());
     assert_eq!(poll.set_interest(key, Readiness::READ).unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(ready(&mut poll, Some(PATIENCE), Readiness::READ), [again]);
+    assert_eq!(ready(&mut poll, Some(TIMEOUT), Readiness::READ), [again]);
 }
 
 #[test]
@@ -146,8 +146,8 @@ fn other_threads_add_to_and_interrupt_a_sleeping_loop() {
             thread::sleep(Duration::from_millis(20));
             action();
         });
-        let calls = ready(&mut poll, Some(PATIENCE), Readiness::empty()).len();
-        assert!(start.elapsed() < PATIENCE);
+        let calls = ready(&mut poll, Some(TIMEOUT), Readiness::empty()).len();
+        assert!(start.elapsed() < TIMEOUT);
         calls
     };
     let adder = remote.clone();
@@ -163,10 +163,10 @@ fn a_connecting_stream_becomes_writable_and_then_talks() {
     let client = builder.connect_nonblocking(listener.local_addr().unwrap()).unwrap();
     let key = poll.add(client, ()).unwrap();
     poll.set_interest(key, Readiness::WRITE).unwrap();
-    assert_eq!(ready(&mut poll, Some(PATIENCE), Readiness::READ), [key]);
+    assert_eq!(ready(&mut poll, Some(TIMEOUT), Readiness::READ), [key]);
     assert_eq!(ready(&mut poll, BRIEFLY, Readiness::READ), []);
     listener.accept().unwrap().0.write_all(b"hi").unwrap();
-    assert_eq!(ready(&mut poll, Some(PATIENCE), Readiness::READ), [key]);
+    assert_eq!(ready(&mut poll, Some(TIMEOUT), Readiness::READ), [key]);
     assert_eq!(stream_of(poll.get_mut(key).unwrap().0).read(&mut [0; 8]).unwrap(), 2);
 }
 
@@ -182,7 +182,7 @@ fn a_killed_peer_wakes_the_loop_with_a_reset() {
     let key = poll.add(listener.accept().unwrap().0, ()).unwrap();
     assert_eq!(ready(&mut poll, BRIEFLY, Readiness::READ), []);
     drop(child);
-    assert_eq!(ready(&mut poll, Some(PATIENCE), Readiness::READ), [key]);
+    assert_eq!(ready(&mut poll, Some(TIMEOUT), Readiness::READ), [key]);
     let error = stream_of(poll.get_mut(key).unwrap().0).read(&mut [0]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::ConnectionReset);
 }

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::{env, fs, io, thread};
 
 pub use sdp_tests::{
-    PATIENCE, eventually, expect_end, expect_pattern, fill, host, listen, on_verbs, pair, pattern,
+    TIMEOUT, eventually, expect_end, expect_pattern, fill, host, listen, on_verbs, pair, pattern,
     shm,
 };
 use sockets_direct::poll::{Next, PollLoop, Source};
@@ -131,12 +131,12 @@ pub fn own_sockets() -> Vec<sockets_direct::diag::Socket> {
 
 /// Connects, with a limit on every wait.
 pub fn connect(address: SocketAddr) -> SdpStream {
-    patient(SdpStream::connect(address).unwrap())
+    with_timeouts(SdpStream::connect(address).unwrap())
 }
 
-pub fn patient(stream: SdpStream) -> SdpStream {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+pub fn with_timeouts(stream: SdpStream) -> SdpStream {
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+    stream.set_write_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 

@@ -17,8 +17,8 @@ use crate::support::*;
 fn run_on(mut runtime: Runtime, test: impl Future<Output = ()>) {
     let start = std::time::Instant::now();
     let runtime = runtime.enable_all().build().unwrap();
-    runtime.block_on(async { timeout(PATIENCE, test).await.unwrap() });
-    assert!(start.elapsed() < PATIENCE, "only the timeout woke the test");
+    runtime.block_on(async { timeout(TIMEOUT, test).await.unwrap() });
+    assert!(start.elapsed() < TIMEOUT, "only the timeout woke the test");
 }
 
 fn run<F: Future<Output = ()>>(test: impl Fn() -> F) {

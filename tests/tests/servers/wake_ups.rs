@@ -18,7 +18,7 @@ use crate::support::*;
 /// A listener that is merely slow, as on a loaded machine, is not rescued by the timer. One that
 /// has missed its event is, and that is counted.
 fn with_long_claims() -> Builder {
-    Builder::new().claim_timeout(PATIENCE / 2)
+    Builder::new().claim_timeout(TIMEOUT / 2)
 }
 
 struct Unpark(thread::Thread);
@@ -55,7 +55,7 @@ fn vary(stream: &SdpStream, rng: &mut Rng) {
 }
 
 fn ask(address: SocketAddr, rounds: u32) {
-    let mut stream = patient(with_long_claims().connect(address).unwrap());
+    let mut stream = with_timeouts(with_long_claims().connect(address).unwrap());
     let mut rng = Rng::with_seed(1);
     for round in 0..rounds {
         let (start, mut reply) = (Instant::now(), [0; 4]);
@@ -64,7 +64,7 @@ fn ask(address: SocketAddr, rounds: u32) {
         vary(&stream, &mut rng);
         stream.read_exact(&mut reply).unwrap();
         assert_eq!(u32::from_be_bytes(reply), round);
-        assert!(start.elapsed() < PATIENCE, "only the timeout ended round {round}");
+        assert!(start.elapsed() < TIMEOUT, "only the timeout ended round {round}");
     }
     assert_eq!(stream.stats().timer_rescues, 0);
 }

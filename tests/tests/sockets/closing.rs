@@ -135,7 +135,7 @@ fn a_lingering_drop_waits_for_delivery_but_no_longer_than_it_was_told() {
         a.set_linger(Some(linger)).unwrap();
         (start(move || drop(a)), b, written + LEN)
     };
-    let (dropping, b, len) = lingering(10 * PATIENCE);
+    let (dropping, b, len) = lingering(10 * TIMEOUT);
     pause();
     assert!(!dropping.is_finished());
     expect_pattern(&b, 0, len, 1 << 16);

@@ -227,9 +227,15 @@ impl Run {
             (Call::Drop, _) => peer.due_end = true,
             _ => {}
         }
-        let brief = |outcome: &Outcome| outcome.as_ref().map(Vec::len).map_err(|kind| *kind);
+        let summary = |outcome: &Outcome| outcome.as_ref().map(Vec::len).map_err(|kind| *kind);
         let is_same = tcp == sdp || self.is_accepted(side, call, &tcp, &sdp);
-        assert!(is_same, "TCP {:?}, SDP {:?} after {:?}", brief(&tcp), brief(&sdp), self.history);
+        assert!(
+            is_same,
+            "TCP {:?}, SDP {:?} after {:?}",
+            summary(&tcp),
+            summary(&sdp),
+            self.history
+        );
         eventually(|| self.ends.iter().all(End::has_settled));
         tcp
     }

@@ -7,12 +7,12 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::time::{Duration, Instant};
 
 use sdp_tests::{
-    PATIENCE, eventually, expect_end, expect_pattern, fill, host, kind, pattern, pause, start,
+    TIMEOUT, eventually, expect_end, expect_pattern, fill, host, kind, pattern, pause, start,
 };
 
 use super::{Listener, Stream};
 
-const BRIEF: Duration = Duration::from_millis(30);
+const SHORT_TIMEOUT: Duration = Duration::from_millis(30);
 
 /// More than any of the stacks buffers.
 const FLOOD: usize = 32 << 20;
@@ -63,7 +63,7 @@ fn addresses_come_in_every_form() {
         Stream::connect((address.ip(), address.port())).unwrap(),
         Stream::connect((address.ip().to_string().as_str(), address.port())).unwrap(),
         Stream::connect(&[SocketAddr::new(host(), 1), address][..]).unwrap(),
-        Stream::connect_timeout(&address, PATIENCE).unwrap(),
+        Stream::connect_timeout(&address, TIMEOUT).unwrap(),
     ];
     assert_eq!(listener.incoming().take(5).flatten().count(), 5);
     let second = Listener::bind(&[address, SocketAddr::new(host(), 0)][..]).unwrap();
@@ -101,7 +101,7 @@ fn a_port_has_one_listener_and_is_free_after_it() {
 fn no_listener_is_a_refusal() {
     let address = listen().1;
     assert_eq!(kind(Stream::connect(address)), ConnectionRefused);
-    assert_eq!(kind(Stream::connect_timeout(&address, PATIENCE)), ConnectionRefused);
+    assert_eq!(kind(Stream::connect_timeout(&address, TIMEOUT)), ConnectionRefused);
 }
 
 #[test]
@@ -176,10 +176,10 @@ fn options_are_remembered_and_shared_by_clones() {
         (timeouts, clone.nodelay().unwrap())
     };
     assert_eq!(options(), ((None, None), false));
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(2 * PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+    stream.set_write_timeout(Some(2 * TIMEOUT)).unwrap();
     stream.set_nodelay(true).unwrap();
-    assert_eq!(options(), ((Some(PATIENCE), Some(2 * PATIENCE)), true));
+    assert_eq!(options(), ((Some(TIMEOUT), Some(2 * TIMEOUT)), true));
     stream.set_ttl(7).unwrap();
     listener.set_ttl(9).unwrap();
     assert_eq!((clone.ttl().unwrap(), listener.ttl().unwrap()), (7, 9));
@@ -194,9 +194,9 @@ fn the_last_clone_closes() {
     clone.write_all(&pattern(0, 5)).unwrap();
     clone.flush().unwrap();
     expect_pattern(&peer, 0, 5, 5);
-    peer.set_read_timeout(Some(BRIEF)).unwrap();
+    peer.set_read_timeout(Some(SHORT_TIMEOUT)).unwrap();
     assert_eq!(kind(peer.read(&mut [0])), WouldBlock);
-    peer.set_read_timeout(Some(PATIENCE)).unwrap();
+    peer.set_read_timeout(Some(TIMEOUT)).unwrap();
     drop(clone);
     expect_end(&peer);
     expect_end(&peer);
@@ -287,11 +287,11 @@ fn shutdown_ends_a_blocked_write() {
 #[test]
 fn timeouts_give_would_block_and_lose_nothing() {
     let (mut a, b) = pair();
-    a.set_read_timeout(Some(BRIEF)).unwrap();
-    a.set_write_timeout(Some(BRIEF)).unwrap();
+    a.set_read_timeout(Some(SHORT_TIMEOUT)).unwrap();
+    a.set_write_timeout(Some(SHORT_TIMEOUT)).unwrap();
     let began = Instant::now();
     assert_eq!((kind(a.read(&mut [0])), kind(a.peek(&mut [0]))), (WouldBlock, WouldBlock));
-    assert!(began.elapsed() >= BRIEF);
+    assert!(began.elapsed() >= SHORT_TIMEOUT);
     let written = fill(&a, 700_001);
     drop(a);
     expect_pattern(&b, 0, written, 1 << 16);

@@ -145,8 +145,8 @@ fn a_destructor_can_write_while_its_thread_unwinds() {
 #[test]
 fn an_unanswered_cancel_resets_the_connection() {
     // The first is ended by its setting, and the second because a timeout is waiting for it.
-    let brief = Duration::from_secs(2);
-    let cases = [(by_read_zcopy().cancel_timeout(brief), None), (by_read_zcopy(), Some(brief / 4))];
+    let short = Duration::from_secs(2);
+    let cases = [(by_read_zcopy().cancel_timeout(short), None), (by_read_zcopy(), Some(short / 4))];
     for lent in cases.map(|(builder, timeout)| Lent::new(builder, timeout)) {
         let mut stream = lent.finish().1;
         expect_error(stream.write(b"x"), ConnectionReset, "SrcAvailCancel");

@@ -8,7 +8,7 @@ use sdp_tests::raw::{self, RawPeer};
 use sdp_tests::*;
 use sockets_direct::{Builder, Path, SdpStream};
 
-/// Large enough that the source waits patiently for its reader.
+/// Large enough that the source waits at least 250 ms for its reader.
 const LEN: usize = 1 << 20;
 
 fn change(from_sink: bool, mode: Mode) -> Body {

@@ -78,7 +78,7 @@ fn both_ends_write_256_kib_before_reading() {
         let (a, b) = pair_with(&Builder::new().path(path));
         let bytes = pattern(0, 256 << 10);
         for mut end in [&a, &b] {
-            end.set_write_timeout(Some(PATIENCE)).unwrap();
+            end.set_write_timeout(Some(TIMEOUT)).unwrap();
             bytes.chunks(piece).for_each(|piece| end.write_all(piece).unwrap());
         }
         expect_pattern(&a, 0, bytes.len(), 5000);

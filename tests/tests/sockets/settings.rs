@@ -63,7 +63,7 @@ fn the_fewest_and_smallest_buffers_carry_both_directions_on_every_path() {
 fn few_buffers_still_hold_256_kib_each_way() {
     let (a, b) = pair_with(&Builder::new().buffer_count(3).buffer_size(1024));
     for mut end in [&a, &b] {
-        end.set_write_timeout(Some(PATIENCE)).unwrap();
+        end.set_write_timeout(Some(TIMEOUT)).unwrap();
         end.write_all(&pattern(0, 256 << 10)).unwrap();
     }
     [a, b].iter().for_each(|end| expect_pattern(end, 0, 256 << 10, 5000));
@@ -133,7 +133,7 @@ fn every_recv_poll_keeps_timeouts_and_misses_no_wake_up() {
         let (mut a, b) = pair_with(&Builder::new().recv_poll(setting.parse().unwrap()));
         a.set_read_timeout(Some(Duration::from_millis(5))).unwrap();
         assert_eq!(kind(a.read(&mut [0])), WouldBlock);
-        a.set_read_timeout(Some(PATIENCE)).unwrap();
+        a.set_read_timeout(Some(TIMEOUT)).unwrap();
         let echo = start(move || std::io::copy(&mut &b, &mut &b).unwrap());
         for round in 0..rounds {
             a.write_all(&pattern(round, 1)).unwrap();

@@ -230,7 +230,7 @@ fn a_stream_that_is_called_writable_takes_a_whole_write() {
 }
 
 #[test]
-fn a_waker_that_has_been_woken_costs_the_peer_no_more_rings() {
+fn a_waker_that_has_been_woken_costs_the_peer_no_more_notifications() {
     struct Woken(AtomicBool);
     impl Wake for Woken {
         fn wake(self: Arc<Self>) {
@@ -253,18 +253,18 @@ fn a_waker_that_has_been_woken_costs_the_peer_no_more_rings() {
 }
 
 #[test]
-fn a_backlog_is_claimed_only_while_bytes_are_left() {
+fn the_readable_hint_is_set_only_while_bytes_are_left() {
     let (a, b) = pair_with(&shm());
     [&a, &b].iter().for_each(|end| end.set_nonblocking(true).unwrap());
-    let (written, mut claims) = (fill(&a, 300), 0);
+    let (written, mut hints) = (fill(&a, 300), 0);
     for start in (0..written).step_by(300) {
         assert!(b.poll_ready(Readiness::READ).contains(Readiness::READ));
         expect_pattern(&b, start, 300.min(written - start), 300);
-        claims += usize::from(sockets_direct::internal::readable_hint(&b));
+        hints += usize::from(sockets_direct::internal::readable_hint(&b));
     }
     assert!(
-        claims > written / 600 && !sockets_direct::internal::readable_hint(&b),
-        "{claims} claims for {written} bytes"
+        hints > written / 600 && !sockets_direct::internal::readable_hint(&b),
+        "{hints} hints for {written} bytes"
     );
     assert!(!b.poll_ready(Readiness::READ).contains(Readiness::READ));
 }

@@ -236,9 +236,9 @@ impl Peer {
 
     /// False if the fabric is busy.
     pub fn try_send(&mut self, message: &[u8]) -> bool {
-        let is_brief =
+        let is_control =
             Header::parse(message, message.len()).is_ok_and(|header| header.payload_len == 0);
-        if is_brief {
+        if is_control {
             if !self.link.send_control(message) {
                 return false;
             }

@@ -57,8 +57,8 @@ impl Bypass {
         into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Option<Outcome<usize>> {
-        let is_plain = self.is_steady() && flags & libc::MSG_OOB == 0 && !into.is_empty();
-        if is_plain { self.recv_on_sdp(socket, into, flags) } else { None }
+        let is_fast = self.reads_from_sdp() && flags & libc::MSG_OOB == 0 && !into.is_empty();
+        if is_fast { self.recv_on_sdp(socket, into, flags) } else { None }
     }
 
     #[inline(always)]
@@ -78,7 +78,10 @@ impl Bypass {
     /// `None` unless only input is asked about, and nothing else is to be said.
     #[inline(always)]
     pub fn poll_fast(&self, interest: Events) -> Option<Events> {
-        if interest.intersects(Events::OUT) || !self.is_steady() || self.state.peer_has_finished() {
+        if interest.intersects(Events::OUT)
+            || !self.reads_from_sdp()
+            || self.state.peer_has_finished()
+        {
             return None;
         }
         match self.data.stream.poll_ready(Readiness::READ) - Readiness::WRITE {
@@ -88,7 +91,7 @@ impl Bypass {
     }
 
     #[inline(always)]
-    fn is_steady(&self) -> bool {
+    fn reads_from_sdp(&self) -> bool {
         self.state.reading() == Reading::Sdp && !self.is_read_shut
     }
 

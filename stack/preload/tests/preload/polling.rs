@@ -58,7 +58,7 @@ fn select_mixes_sockets_with_other_descriptors() {
 }
 
 /// Whoever takes the last of many small writes, the socket is no longer readable.
-pub fn a_backlog_ends_with_its_last_byte(pair: impl Fn() -> (TcpStream, TcpStream)) {
+pub fn readability_ends_with_the_last_byte(pair: impl Fn() -> (TcpStream, TcpStream)) {
     let bytes = pattern(300 * 400);
     let (first, last) = bytes.split_at(300 * 390);
     let endings: [&dyn Fn(&TcpStream); 3] = [
@@ -79,8 +79,8 @@ pub fn a_backlog_ends_with_its_last_byte(pair: impl Fn() -> (TcpStream, TcpStrea
 }
 
 #[test]
-fn a_native_backlog_ends_with_its_last_byte() {
-    like_tcp(|| a_backlog_ends_with_its_last_byte(pair));
+fn native_readability_ends_with_the_last_byte() {
+    like_tcp(|| readability_ends_with_the_last_byte(pair));
 }
 
 #[test]

@@ -75,8 +75,8 @@ fn a_child_takes_its_turn_and_the_connection_moves_again() {
 }
 
 #[test]
-fn a_moved_backlog_ends_with_its_last_byte() {
-    like_tcp(|| crate::polling::a_backlog_ends_with_its_last_byte(moved_pair));
+fn moved_readability_ends_with_the_last_byte() {
+    like_tcp(|| crate::polling::readability_ends_with_the_last_byte(moved_pair));
 }
 
 #[test]

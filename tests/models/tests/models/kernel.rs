@@ -20,19 +20,19 @@ impl Futex {
 
 /// A socket or an eventfd: it stays readable until it is drained.
 #[derive(Default)]
-pub struct Bell(Mutex<bool>, Condvar);
+pub struct EventFd(Mutex<bool>, Condvar);
 
-impl Bell {
-    pub fn ring(&self) {
+impl EventFd {
+    pub fn notify(&self) {
         *self.0.lock().unwrap() = true;
         self.1.notify_all();
     }
 
     pub fn await_and_drain(&self) {
-        let mut has_rung = self.0.lock().unwrap();
-        while !*has_rung {
-            has_rung = self.1.wait(has_rung).unwrap();
+        let mut is_readable = self.0.lock().unwrap();
+        while !*is_readable {
+            is_readable = self.1.wait(is_readable).unwrap();
         }
-        *has_rung = false;
+        *is_readable = false;
     }
 }

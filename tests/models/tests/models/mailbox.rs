@@ -5,7 +5,7 @@ use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 
 use crate::check;
-use crate::kernel::Bell;
+use crate::kernel::EventFd;
 use crate::park_flag::ParkFlag;
 
 #[derive(Default)]
@@ -13,7 +13,7 @@ struct Mailbox {
     /// Stands for the queues and the interrupt flag, with no more ordering than the weakest has.
     letters: AtomicU32,
     flag: ParkFlag,
-    event_fd: Bell,
+    event_fd: EventFd,
 }
 
 /// When a sleeper acknowledges a notification.
@@ -40,7 +40,7 @@ fn check_sleeper(senders: u32, letters_each: u32, preemptions: usize, when: Ackn
                 for _ in 0..letters_each {
                     mailbox.letters.fetch_add(1, Relaxed);
                     if mailbox.flag.unpark() {
-                        mailbox.event_fd.ring();
+                        mailbox.event_fd.notify();
                     }
                 }
             });

@@ -5,7 +5,7 @@ use loom::sync::atomic::Ordering::{Acquire, Release};
 use loom::thread;
 
 use crate::check;
-use crate::kernel::{Bell, Futex};
+use crate::kernel::{EventFd, Futex};
 use crate::wake::{Change, WakeWord};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,7 +32,7 @@ struct End {
     counts: [AtomicU32; 4],
     word: WakeWord,
     futex: Futex,
-    event_fd: Bell,
+    event_fd: EventFd,
 }
 
 impl End {
@@ -45,7 +45,7 @@ impl End {
             self.futex.wake_all();
         }
         if duties.notify {
-            self.event_fd.ring();
+            self.event_fd.notify();
         }
     }
 

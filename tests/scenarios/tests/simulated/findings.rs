@@ -81,7 +81,7 @@ fn a_violation_is_named_once() {
 }
 
 #[test]
-fn relieving_a_peer_that_has_room_copies_nothing_to_the_heap() {
+fn spilling_for_a_peer_that_has_room_copies_nothing_to_the_heap() {
     let buffers_kept = |writes: usize, len: usize| {
         let mut rig = Rig::shared([&Builder::new(); 2], false);
         let [writer, reader] = &mut rig.engines;
