@@ -5,7 +5,8 @@
 //! arm-and-sleep, disconnect.
 //!
 //! To add one, implement [`Fabric`], [`Listener`], [`Handshake`] and [`QueuePair`] in a folder of
-//! its own, and give it a row in the table in this file.
+//! its own, and give it a module and a row in the table in this file. `docs/architecture.md` lists
+//! what it must do.
 
 #[macro_use]
 mod deprecated;
@@ -27,6 +28,7 @@ pub mod verbs;
 /// The table of fabrics, in the order in which `auto` tries them. It hands its rows to the macro
 /// `$with`. A row has the variant's name, its discriminant in [`Kind`], the word for it in settings,
 /// and its [`Fabric`]. New rows go last, because `Transport` numbers its variants by position.
+/// The discriminant 2 is the simulator's.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! fabric_table {
