@@ -14,7 +14,7 @@ from pathlib import Path
 WORK = Path(__file__).resolve().parents[2] / "target/compatibility"
 RELEASE = WORK / "release"
 # Only a program that hangs waits this long.
-PATIENCE = 120
+TIMEOUT = 120
 
 Word = str | int | Path
 Variables = Mapping[str, str]
@@ -61,7 +61,7 @@ class Process:
 
     def port(self) -> int:
         """Waits until the program says where it listens."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while True:
             has_ended = self.child.poll() is not None
             said = self.errors + self.output[:200].decode(errors="replace")
@@ -73,9 +73,9 @@ class Process:
 
     def status(self) -> int:
         try:
-            return self.child.wait(PATIENCE)
+            return self.child.wait(TIMEOUT)
         except subprocess.TimeoutExpired:
-            raise self.failure(f"did not end in {PATIENCE} s") from None
+            raise self.failure(f"did not end in {TIMEOUT} s") from None
 
     def succeed(self) -> "Process":
         if status := self.status():

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use crate::carrier::{Carrier, Direction, Events, Exit};
 use crate::config::Use;
-use crate::epoll::Watch;
+use crate::epoll::EntryWaker;
 use crate::guard::{Outcome, Stop, lock};
 use crate::{kernel, table};
 
@@ -43,7 +43,7 @@ pub struct State {
     carrier: Option<SharedCarrier>,
     descriptors: SmallVec<[RawFd; 2]>,
     /// Its entries in epoll sets.
-    watches: SmallVec<[Arc<Watch>; 1]>,
+    entry_wakers: SmallVec<[Arc<EntryWaker>; 1]>,
     /// Threads that are asleep on it.
     sleepers: Vec<Waker>,
     notes: Notes,
@@ -136,12 +136,12 @@ impl Socket {
     pub fn rerouted(&self) {
         self.note_readable(|| false);
         let state = lock(&self.state);
-        if state.watches.is_empty() && state.sleepers.is_empty() {
+        if state.entry_wakers.is_empty() && state.sleepers.is_empty() {
             return;
         }
-        let (watches, sleepers) = (state.watches.clone(), state.sleepers.clone());
+        let (entry_wakers, sleepers) = (state.entry_wakers.clone(), state.sleepers.clone());
         drop(state);
-        watches.iter().for_each(|watch| watch.reroute());
+        entry_wakers.iter().for_each(|waker| waker.reroute());
         sleepers.into_iter().for_each(Waker::wake);
     }
 
@@ -198,8 +198,8 @@ impl Socket {
     pub fn exhausted(&self) {
         if self.edge_watched.load(SeqCst) {
             self.exhaustions.fetch_add(1, SeqCst);
-            let watches = lock(&self.state).watches.clone();
-            watches.iter().for_each(|watch| watch.notify());
+            let entry_wakers = lock(&self.state).entry_wakers.clone();
+            entry_wakers.iter().for_each(|waker| waker.notify());
         }
     }
 
@@ -207,12 +207,12 @@ impl Socket {
         self.edge_watched.store(true, SeqCst);
     }
 
-    pub fn add_watch(&self, watch: Arc<Watch>) {
-        lock(&self.state).watches.push(watch);
+    pub fn add_entry_waker(&self, waker: Arc<EntryWaker>) {
+        lock(&self.state).entry_wakers.push(waker);
     }
 
-    pub fn remove_watch(&self, watch: &Arc<Watch>) {
-        lock(&self.state).watches.retain(|known| !Arc::ptr_eq(known, watch));
+    pub fn remove_entry_waker(&self, waker: &Arc<EntryWaker>) {
+        lock(&self.state).entry_wakers.retain(|known| !Arc::ptr_eq(known, waker));
     }
 
     pub fn add_sleeper(&self, waker: &Waker) {
@@ -251,9 +251,9 @@ impl Socket {
             state.descriptors.remove(index);
         }
         if state.descriptors.is_empty() {
-            let watches = std::mem::take(&mut state.watches);
+            let entry_wakers = std::mem::take(&mut state.entry_wakers);
             drop(state);
-            watches.iter().for_each(|watch| watch.end());
+            entry_wakers.iter().for_each(|waker| waker.end());
             if let Some(carrier) = self.carrier() {
                 carrier.closing(self, fd);
             }

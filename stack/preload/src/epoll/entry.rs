@@ -8,7 +8,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use rustix::event::epoll::EventFlags;
 use sockets_direct::internal::{Key, Pollable};
 
-use super::{Place, Watch, shadow};
+use super::{EntryWaker, Place, shadow};
 use crate::carrier::Events;
 use crate::guard::Outcome;
 use crate::kernel::borrow;
@@ -30,7 +30,7 @@ pub struct EdgeState {
 pub struct Entry {
     pub socket: Arc<Socket>,
     fd: RawFd,
-    pub watch: Arc<Watch>,
+    pub waker: Arc<EntryWaker>,
     /// `None` once it is deleted. It stays until the socket closes: programs soon add it again.
     pub request: Option<epoll_event>,
     /// It is one-shot, and has been reported.
@@ -46,12 +46,12 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn new(socket: Arc<Socket>, fd: RawFd, watch: Arc<Watch>) -> Self {
-        socket.add_watch(watch.clone());
+    pub fn new(socket: Arc<Socket>, fd: RawFd, waker: Arc<EntryWaker>) -> Self {
+        socket.add_entry_waker(waker.clone());
         Self {
             socket,
             fd,
-            watch,
+            waker,
             request: None,
             spent: false,
             direct: false,
@@ -111,7 +111,7 @@ impl Entry {
         });
         if wanted != self.shadowed || wanted.is_some_and(|new| is_new_request && new & EDGE != 0) {
             let (shadow, fd, key) =
-                (place.shared.shadow(place.fd)?, borrow(self.fd), self.watch.key);
+                (place.shared.shadow(place.fd)?, borrow(self.fd), self.waker.key);
             match (self.shadowed, wanted.map(EventFlags::from_bits_retain)) {
                 (None, Some(interest)) => shadow.add(fd, key, interest)?,
                 (Some(_), Some(interest)) => shadow.modify(fd, key, interest)?,
@@ -195,7 +195,7 @@ impl Pollable<(Place<'_>, u64)> for Entry {
             // If this fails, the background thread drains the descriptor a little later.
             self.event_fd = event_fd.filter(|fd| shadow.add_stream(borrow(*fd), key).is_ok());
         }
-        let waker = Waker::from(self.watch.clone());
+        let waker = Waker::from(self.waker.clone());
         let unreported = Events::asked(request.events) - self.reported.events;
         let ready = carrier.arm(&self.socket, unreported, &waker);
         if self.reported.events.intersects(Events::IN) {
@@ -207,12 +207,12 @@ impl Pollable<(Place<'_>, u64)> for Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        self.socket.remove_watch(&self.watch);
+        self.socket.remove_entry_waker(&self.waker);
         if let Some(carrier) = self.socket.carrier() {
-            carrier.disarm(&self.watch.clone().into());
+            carrier.disarm(&self.waker.clone().into());
         }
         for fd in self.event_fd.into_iter().chain(self.shadowed.map(|_| self.fd)) {
-            if let Some(shadow) = &*self.watch.shared.shadow.load() {
+            if let Some(shadow) = &*self.waker.shared.shadow.load() {
                 shadow.delete(borrow(fd));
             }
         }

@@ -64,7 +64,7 @@ impl Shared {
 }
 
 /// How a socket reaches one of its entries.
-pub struct Watch {
+pub struct EntryWaker {
     epoll: Weak<Epoll>,
     shared: Arc<Shared>,
     key: Key,
@@ -72,7 +72,7 @@ pub struct Watch {
     rerouted: AtomicBool,
 }
 
-impl Watch {
+impl EntryWaker {
     /// Makes the entry busy.
     pub fn notify(&self) {
         if !self.queued.swap(true, SeqCst) && self.shared.inbox.push(self.key) {
@@ -102,7 +102,7 @@ impl Watch {
     }
 }
 
-impl Wake for Watch {
+impl Wake for EntryWaker {
     fn wake(self: Arc<Self>) {
         self.notify();
     }
@@ -142,14 +142,14 @@ impl Epoll {
         request: Option<epoll_event>,
     ) -> Outcome<()> {
         let mut set = lock(&self.set);
-        let watch = |key| Watch {
+        let waker = |key| EntryWaker {
             epoll: Arc::downgrade(self),
             shared: self.shared.clone(),
             key,
             queued: AtomicBool::new(false),
             rerouted: AtomicBool::new(false),
         };
-        let outcome = set.control(self.place(own_fd), operation, (socket, fd), request, watch);
+        let outcome = set.control(self.place(own_fd), operation, (socket, fd), request, waker);
         self.leave(set, own_fd);
         outcome
     }

@@ -12,7 +12,7 @@ use sockets_direct::internal::{Event, Key, Polled, Poller};
 
 use super::entry::Entry;
 use super::shadow::{self, remove_marker};
-use super::{Epoll, Place, Shared, Watch};
+use super::{EntryWaker, Epoll, Place, Shared};
 use crate::guard::{Outcome, Stop};
 use crate::socket::Socket;
 use crate::wait::note_kernel;
@@ -74,7 +74,7 @@ impl Set {
         operation: c_int,
         (socket, fd): (&Arc<Socket>, RawFd),
         request: Option<epoll_event>,
-        watch: impl FnOnce(Key) -> Watch,
+        waker: impl FnOnce(Key) -> EntryWaker,
     ) -> Outcome<()> {
         let (key, old) = self.find(socket, fd).unzip();
         let is_exclusive = |event: epoll_event| event.events & libc::EPOLLEXCLUSIVE as u32 != 0;
@@ -93,7 +93,7 @@ impl Set {
             let key = self.poller.next_key();
             self.keys.resize(self.keys.len().max(fd as usize + 1), None);
             self.keys[fd as usize] = Some(key);
-            self.poller.insert(Entry::new(socket.clone(), fd, Arc::new(watch(key))));
+            self.poller.insert(Entry::new(socket.clone(), fd, Arc::new(waker(key))));
             key
         });
         self.update(key, |entry| entry.change(place, request))
@@ -109,8 +109,8 @@ impl Set {
     pub(super) fn take_woken(&mut self, place: Place) {
         while let Some(key) = place.shared.inbox.pop() {
             let _ = self.update(key, |entry| {
-                entry.watch.queued.store(false, SeqCst);
-                if entry.watch.rerouted.swap(false, SeqCst) {
+                entry.waker.queued.store(false, SeqCst);
+                if entry.waker.rerouted.swap(false, SeqCst) {
                     entry.route(place, false)
                 } else {
                     Ok(())
@@ -208,8 +208,8 @@ impl Set {
         }
         for (_, entry) in self.poller.iter_mut() {
             entry.forked();
-            entry.watch.rerouted.store(true, SeqCst);
-            entry.watch.notify();
+            entry.waker.rerouted.store(true, SeqCst);
+            entry.waker.notify();
         }
     }
 }

@@ -38,8 +38,8 @@ impl Upgrade {
     }
 
     #[inline(always)]
-    fn claim_and_lock(&self) -> MutexGuard<'_, State> {
-        self.0.claim();
+    fn adopt_and_lock(&self) -> MutexGuard<'_, State> {
+        self.0.adopt();
         lock(self.0.mutex())
     }
 
@@ -139,7 +139,7 @@ impl Carrier for Upgrade {
         into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Outcome<usize> {
-        let mut state = self.claim_and_lock();
+        let mut state = self.adopt_and_lock();
         if let Some(bypass) = &mut state.bypass
             && let Some(outcome) = bypass.recv_fast(socket, into, flags)
         {
@@ -153,7 +153,7 @@ impl Carrier for Upgrade {
         if flags & libc::MSG_OOB != 0 {
             self.0.pin("it carries urgent data");
         }
-        let mut state = self.claim_and_lock();
+        let mut state = self.adopt_and_lock();
         if let Some(bypass) = &mut state.bypass
             && let Some(outcome) = bypass.send_fast(socket, from)
         {
@@ -163,7 +163,7 @@ impl Carrier for Upgrade {
     }
 
     fn splits(&self, fd: RawFd, len: usize) -> bool {
-        self.0.claim();
+        self.0.adopt();
         self.0.with(|state| self.0.write_limit(state, fd, len)).is_some()
     }
 
@@ -172,7 +172,7 @@ impl Carrier for Upgrade {
     }
 
     fn kernel_events(&self) -> Events {
-        self.0.claim();
+        self.0.adopt();
         self.0.kernel_events()
     }
 
@@ -214,7 +214,7 @@ impl Carrier for Upgrade {
     }
 
     fn shutdown(&self, _: &Socket, fd: RawFd, how: Shutdown) -> Outcome<()> {
-        self.0.claim();
+        self.0.adopt();
         // Under the lock, so that a bypass never begins on a socket that is being shut down.
         let outcome = self.0.with(|state| {
             state.throttle.review(|| how == Shutdown::Read);
@@ -237,7 +237,7 @@ impl Carrier for Upgrade {
         if query != Query::Unread {
             return Err(Stop::Kernel);
         }
-        self.0.claim();
+        self.0.adopt();
         let unread = self.bypassed(|bypass, shared| {
             bypass.poll(shared, Events::IN);
             match bypass.state.reading() {

@@ -51,7 +51,7 @@ pub struct Connection {
     server: Option<SocketAddr>,
     routing: AtomicU32,
     /// The connection has been shared by a fork, and this process is not yet recorded as a user.
-    is_unclaimed: AtomicBool,
+    needs_adoption: AtomicBool,
     was_polled: AtomicBool,
 }
 
@@ -102,7 +102,7 @@ impl Connection {
             role,
             server: server.or_else(|| report::is_wanted().then(|| kernel::local_addr(fd).ok())?),
             routing: AtomicU32::new(plain),
-            is_unclaimed: AtomicBool::new(false),
+            needs_adoption: AtomicBool::new(false),
             was_polled: AtomicBool::new(false),
         })
     }
@@ -138,7 +138,7 @@ impl Connection {
     /// Never waits. `None` for a connection that is only inherited, since examining it counts as use.
     pub(super) fn fallback_reason(&self) -> Option<String> {
         let fallback_reason = self.state.try_lock().map(|state| state.fallback_reason.to_string());
-        self.is_claimed().then(|| fallback_reason.unwrap_or("it is in a call".into()))
+        self.is_adopted().then(|| fallback_reason.unwrap_or("it is in a call".into()))
     }
 
     pub(super) fn reroute(&self) {

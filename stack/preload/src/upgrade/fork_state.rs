@@ -74,13 +74,12 @@ impl ForkSharedState {
     /// Either this sees a new user or pin, or their process sees this driver.
     pub fn start_driving(&self) -> bool {
         self.is_recalled.store(false, SeqCst);
-        let is_claimed =
-            self.driver.compare_exchange(NOBODY, process::id(), SeqCst, SeqCst).is_ok();
-        if is_claimed && !self.may_drive() {
+        let is_driver = self.driver.compare_exchange(NOBODY, process::id(), SeqCst, SeqCst).is_ok();
+        if is_driver && !self.may_drive() {
             self.stop_driving();
             return false;
         }
-        is_claimed
+        is_driver
     }
 
     pub fn stop_driving(&self) {

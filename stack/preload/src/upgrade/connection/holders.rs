@@ -26,22 +26,22 @@ const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(10);
 impl Connection {
     /// Call before each use. After a fork, the first one may have to get the connection back.
     #[inline]
-    pub fn claim(&self) {
-        if !self.is_claimed() {
+    pub fn adopt(&self) {
+        if !self.is_adopted() {
             self.become_user();
         }
     }
 
     #[inline]
-    pub fn is_claimed(&self) -> bool {
-        !self.is_unclaimed.load(SeqCst)
+    pub fn is_adopted(&self) -> bool {
+        !self.needs_adoption.load(SeqCst)
     }
 
     #[cold]
     fn become_user(&self) {
         lock(&self.state).shared.add_user();
         self.await_tcp(|driver| driver != process::id());
-        self.is_unclaimed.store(false, SeqCst);
+        self.needs_adoption.store(false, SeqCst);
     }
 
     /// Keeps it on TCP for good. A `vfork` child may call this, so it touches no stream.
@@ -99,7 +99,11 @@ impl Connection {
                 || state.bypass.is_some()
                 || state.in_kernel != [0; 2]
                 || self.was_polled.load(Relaxed);
-            if is_in_use { state.shared.add_user() } else { self.is_unclaimed.store(true, SeqCst) }
+            if is_in_use {
+                state.shared.add_user()
+            } else {
+                self.needs_adoption.store(true, SeqCst)
+            }
         }
         state.shared.add_holder();
     }
@@ -110,7 +114,7 @@ impl Connection {
         (state.activity, state.setbacks) = (0, 0);
         state.throttle.review(|| false);
         self.routing.store(Events::all().bits(), SeqCst);
-        self.is_unclaimed.store(true, SeqCst);
+        self.needs_adoption.store(true, SeqCst);
     }
 
     /// This process is no longer a holder. With `closes`, it will make no more calls either.
@@ -152,7 +156,7 @@ impl Connection {
         let mut state = lock(&self.state);
         if std::mem::take(&mut state.has_let_go) {
             state.shared.add_holder();
-            self.is_unclaimed.store(true, SeqCst);
+            self.needs_adoption.store(true, SeqCst);
         }
     }
 }
