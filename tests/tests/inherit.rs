@@ -8,6 +8,7 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use sdp_tests::{TIMEOUT, expect_end, expect_pattern, pattern};
 use sockets_direct::internal::Parker;
 use sockets_direct::{Builder, Readiness, SdpStream, Transport};
@@ -50,7 +51,13 @@ fn fork(body: impl FnOnce()) -> Child {
 }
 
 impl Child {
+    /// Kills a child that does not end, since one that hangs inside `fork` has set no alarm.
     fn status(self) -> i32 {
+        let process = pidfd_open(Pid::from_raw(self.0).unwrap(), PidfdFlags::empty()).unwrap();
+        let timeout = Timespec::try_from(TIMEOUT).unwrap();
+        if poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&timeout)) == Ok(0) {
+            pidfd_send_signal(&process, Signal::KILL).unwrap();
+        }
         let mut status = -1;
         // SAFETY: it writes one int.
         unsafe { libc::waitpid(self.0, &mut status, 0) };
@@ -256,4 +263,32 @@ fn two_ends_meet_under_a_name_and_see_each_others_bytes_consumed() {
     sockets_direct::internal::set_bytes_consumed(&client, 7);
     drop(client);
     assert_eq!(sockets_direct::internal::peer_bytes_consumed(&server), Some(7));
+}
+
+#[test]
+fn readers_in_two_processes_do_not_keep_waking_each_other() {
+    let _alone = alone();
+    let (shared, peer) = pair();
+    let readers = [(); 2].map(|()| fork(|| expect_end(&shared)));
+    sdp_tests::eventually(|| shared.stats().wakeups >= 2);
+    // This wakes both, and ends neither's call.
+    shared.shutdown(Shutdown::Write).unwrap();
+    std::thread::sleep(Duration::from_millis(200));
+    let sleeps = shared.stats().wakeups;
+    drop(peer);
+    assert_eq!(readers.map(Child::status), [0, 0]);
+    assert!(sleeps <= 10, "they slept {sleeps} times");
+}
+
+#[test]
+fn a_child_starts_although_another_thread_makes_listeners_during_the_fork() {
+    let _alone = alone();
+    // Locking these keeps each fork busy while a new listener appears.
+    let _connections: Vec<_> = (0..100).map(|_| sdp_tests::pair_with(&plain())).collect();
+    let forks = sdp_tests::start(|| (0..200).all(|_| fork(|| {}).status() == 0));
+    while !forks.is_finished() {
+        let listener = plain().bind("127.0.0.1:0").unwrap();
+        (0..1000).for_each(|_| listener.set_nonblocking(true).unwrap());
+    }
+    assert!(forks.finish(), "a child hung inside fork");
 }

@@ -71,6 +71,15 @@ impl Group {
         }
     }
 
+    /// For the loop, when the group's descriptor is readable.
+    pub fn drain(&self) {
+        self.queues.drain_fd();
+        // A thread that sleeps on a member counts on the arming that this event has used up.
+        if self.change_demand(|_| ()) {
+            self.poll();
+        }
+    }
+
     pub fn set_loop_asleep(&self, is_asleep: bool) {
         self.is_loop_asleep.store(is_asleep, Relaxed);
     }

@@ -53,8 +53,8 @@ pub(super) struct Share {
 struct Progress {
     /// Messages received, and notifications drained.
     events: u64,
-    /// Reading has ended, and writing has.
-    has_ended: [bool; 2],
+    /// Reading has ended, writing has, and the connection has.
+    has_ended: [bool; 3],
 }
 
 impl Progress {
@@ -62,7 +62,11 @@ impl Progress {
         let stats = engine.stats();
         Self {
             events: stats.messages_received.total() + stats.costs.events,
-            has_ended: [engine.has_reading_ended(), engine.protocol().source.is_finished()],
+            has_ended: [
+                engine.has_reading_ended(),
+                engine.protocol().source.is_finished(),
+                engine.is_over(),
+            ],
         }
     }
 }

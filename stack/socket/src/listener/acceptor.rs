@@ -17,7 +17,7 @@ use sdp_fabric::{Kind, ListenOptions, Port, SharedAcceptQueue};
 use crate::config::Config;
 use crate::connection::{AcceptQueue, Connection, Owner};
 use crate::notify::{Wakers, Watch};
-use crate::runtime::{self, Cause, EventHandler, ForkStage, Handle, Held, diag, lock};
+use crate::runtime::{self, Cause, EventHandler, ForkStage, Handle, Held, diag, lock, try_lock};
 use crate::settings::Transport;
 
 /// Connectors that the fabric keeps waiting while the backlog is full.
@@ -242,7 +242,8 @@ impl EventHandler for Acceptor {
 
     /// The child keeps only the ports that it can use.
     fn forked(self: Arc<Self>) {
-        let mut queue = lock(&self.queue);
+        // A listener that another thread made during the fork may be locked for good.
+        let Some(mut queue) = try_lock(&self.queue) else { return mem::forget(self.clone()) };
         let Queue { ports, shared, may_shared_be_occupied, nonblocking, ttl, .. } =
             mem::take(&mut *queue);
         let keep = |(kind, port): Port| Some((kind, port.keep_after_fork()?));

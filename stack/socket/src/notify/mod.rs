@@ -183,7 +183,13 @@ impl<W: Identity> Notifier<W> {
     /// Another process has used the queue pair, and may have drained the event that was asked for.
     pub fn resumed(&mut self, port: &mut impl Port<Waker = W>) {
         self.armed = Armed::No;
-        self.wake_all(port);
+        // The peer wakes the sleepers of every process. They share one futex, so if each turn woke
+        // them too, two processes would wake each other for ever.
+        port.take_changed();
+        port.wake_spinners();
+        if !self.wakers.is_empty() {
+            self.wake_wakers(port);
+        }
         self.settle(port);
     }
 

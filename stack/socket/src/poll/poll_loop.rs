@@ -368,7 +368,7 @@ impl<T> PollLoop<T> {
             Event::Notified => {}
             Event::Descriptor(GROUP, _) => {
                 let before = self.completion_events();
-                self.remote.group.queues.drain_fd();
+                self.remote.group.drain();
                 self.waits.events += self.completion_events() - before;
             }
             Event::Stream(key, hung_up) => {
