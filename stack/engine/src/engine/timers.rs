@@ -56,7 +56,7 @@ impl Engine {
     /// needed; any other call may make one necessary sooner.
     pub fn tick(&mut self, now: Duration) -> Option<Duration> {
         let waits = [
-            self.tick_transfers(now),
+            self.tick_transfers(|| now),
             self.tick_linger(now),
             self.tick_keepalive(now),
             self.tick_trim(now),
@@ -64,10 +64,10 @@ impl Engine {
         waits.into_iter().flatten().min()
     }
 
-    /// The timers that a blocked call depends on.
+    /// The timers that a blocked call depends on. The clock is read only if one of them is running.
     #[inline]
     #[doc(hidden)]
-    pub fn tick_transfers(&mut self, now: Duration) -> Option<Duration> {
+    pub fn tick_transfers(&mut self, now: impl Fn() -> Duration + Copy) -> Option<Duration> {
         let waits = [self.tick_outgoing(now), self.tick_saved_credit(now), self.tick_fabric(now)];
         waits.into_iter().flatten().min()
     }
@@ -92,19 +92,19 @@ impl Engine {
     }
 
     #[inline]
-    fn tick_fabric(&mut self, now: Duration) -> Option<Duration> {
+    fn tick_fabric(&mut self, now: impl Fn() -> Duration) -> Option<Duration> {
         self.link.next_timeout()?;
-        self.link.on_timeout(now);
+        self.link.on_timeout(now());
         self.progress();
         self.link.next_timeout()
     }
 
-    fn tick_saved_credit(&mut self, now: Duration) -> Option<Duration> {
+    fn tick_saved_credit(&mut self, now: impl Fn() -> Duration) -> Option<Duration> {
         if !self.saves_credit() {
             return None;
         }
         let sent = self.state.stats.messages_sent.total();
-        let left = self.state.timers.saved_credit.left(sent, now, SAVE_CREDIT_FOR);
+        let left = self.state.timers.saved_credit.left(sent, now(), SAVE_CREDIT_FOR);
         if left.is_zero() {
             self.note_unstalled();
             self.transmit();
@@ -113,12 +113,12 @@ impl Engine {
     }
 
     #[inline]
-    fn tick_outgoing(&mut self, now: Duration) -> Option<Duration> {
+    fn tick_outgoing(&mut self, now: impl Fn() -> Duration) -> Option<Duration> {
         if self.outgoing.is_empty() || self.state.failure.is_some() {
             (self.state.timers.reader, self.state.timers.cancel) = Default::default();
             return None;
         }
-        let moved = self.state.stats.sent.total();
+        let (moved, now) = (self.state.stats.sent.total(), now());
         if !self.is_waiting_for_reader() {
             self.state.timers.reader = StallTimer::default();
         } else {

@@ -178,7 +178,7 @@ impl Guard<'_> {
     /// how soon this has to be done again.
     #[inline(never)]
     fn prepare_to_stall(&mut self, wait: Wait) -> Option<Duration> {
-        let next_tick = self.stage.open()?.tick_transfers(runtime::now());
+        let next_tick = self.stage.open()?.tick_transfers(runtime::now);
         self.notify(|_, port| port.notify_peer(!wait.is_read()));
         next_tick
     }

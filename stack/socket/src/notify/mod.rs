@@ -100,8 +100,8 @@ pub struct Notifier<W> {
     has_watch_failed: bool,
     /// The application has dropped every handle.
     is_released: bool,
-    /// At the latest settling nobody waited and nothing was owed. While that lasts, a call's end has
-    /// nothing to settle.
+    /// At the latest settling nothing was owed, and nobody waited except on the fabric's futex, which
+    /// the peer wakes by itself. While that lasts, a call has nothing to settle.
     is_at_rest: bool,
 
     spinners: u32,
@@ -217,7 +217,7 @@ impl<W: Identity> Notifier<W> {
     #[inline(always)]
     pub fn end_call(&mut self, port: &mut impl Port<Waker = W>) {
         self.has_called = true;
-        if self.is_at_rest && !self.has_pollers() && !port.needs().owes {
+        if self.is_still_at_rest(port) {
             self.wake_if_changed(port);
         } else if self.settle(port).owes {
             self.calls_leaving_work = (self.calls_leaving_work + 1).min(2);
@@ -255,9 +255,12 @@ impl<W: Identity> Notifier<W> {
 
     /// Makes sure that the next event would end a sleep. The caller then tries its call once more,
     /// and either ends the call or goes on to [`begin_sleep`](Self::begin_sleep).
+    #[inline]
     pub fn prepare_sleep(&mut self, port: &mut impl Port<Waker = W>, sleep: Sleep) {
-        self.take_lease(port);
-        self.settle_for(port, Some(sleep));
+        if sleep.on != SleepOn::Fabric || !self.is_still_at_rest(port) {
+            self.take_lease(port);
+            self.settle_for(port, Some(sleep));
+        }
     }
 
     /// `parker` is for a sleep on the event descriptor.
@@ -269,8 +272,10 @@ impl<W: Identity> Notifier<W> {
     ) {
         self.wake_if_changed(port);
         self.sleepers.push(sleep);
-        self.parkers.extend(parker.cloned());
-        self.settle(port);
+        if sleep.on != SleepOn::Fabric || !self.is_still_at_rest(port) {
+            self.parkers.extend(parker.cloned());
+            self.settle(port);
+        }
     }
 
     /// The call goes on, under the same lock, to another sleep or to its end.
@@ -284,7 +289,9 @@ impl<W: Identity> Notifier<W> {
         if let Some(index) = self.sleepers.iter().position(|known| *known == sleep) {
             self.sleepers.remove(index);
         }
-        self.parkers.retain(|known| parker.is_none_or(|parker| !known.is_same(parker)));
+        if let Some(parker) = parker {
+            self.parkers.retain(|known| !known.is_same(parker));
+        }
         if saw_event {
             self.take_over_event(port);
             self.drain(port);

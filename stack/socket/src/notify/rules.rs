@@ -57,8 +57,13 @@ impl<W: Identity> Notifier<W> {
         self.is_at_rest = !(needs.owes
             || self.is_released
             || self.has_pollers()
-            || self.sleeps(next).count() > 0);
+            || self.sleeps(next).any(|sleep| sleep.on != SleepOn::Fabric));
         needs
+    }
+
+    #[inline(always)]
+    pub(super) fn is_still_at_rest(&self, port: &mut impl Port<Waker = W>) -> bool {
+        self.is_at_rest && !self.has_pollers() && !port.needs().owes
     }
 
     /// Settling rules this out. The timer checks, so that a fault here is counted and not hidden.
