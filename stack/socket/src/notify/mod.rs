@@ -366,11 +366,12 @@ impl<W: Identity> Notifier<W> {
         else {
             return;
         };
-        self.wakers.remove(direction, &waker);
         if !port.readiness().intersects(direction) {
             self.wakers.add(direction, &waker, false);
             self.drain_for_edge(port);
-        } else if is_due {
+        } else if is_due || self.wakers.waits_for(direction, &waker) {
+            // The caller need not be the poller's thread, which may still be waiting for this edge.
+            self.wakers.remove(direction, &waker);
             port.wake(&waker);
         }
     }

@@ -39,6 +39,10 @@ impl<W: Identity> Wakers<W> {
         self.0.iter().any(|entry| entry.wanted.intersects(readiness))
     }
 
+    pub fn waits_for(&self, readiness: Readiness, waker: &W) -> bool {
+        self.0.iter().any(|entry| entry.wanted.intersects(readiness) && entry.waker.is_same(waker))
+    }
+
     pub fn has_claimed(&self) -> bool {
         self.0.iter().any(|entry| entry.is_claimed)
     }
