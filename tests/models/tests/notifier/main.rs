@@ -13,8 +13,9 @@ mod users;
 mod world;
 
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use choices::Choices;
 use notify::{SleepOn, Source};
@@ -38,9 +39,8 @@ fn explore(start: System) -> Result<usize, String> {
         let mut choices = Choices::default();
         loop {
             if let Some((step, next)) = state.step(&mut choices)
-                && !seen.contains(&next)
+                && seen.insert(FxBuildHasher.hash_one(&next))
             {
-                seen.insert(next.clone());
                 unexplored.push_back((ways.len(), next));
                 ways.push((index, step));
             }
@@ -85,13 +85,13 @@ fn one_user_never_needs_the_timer() {
 }
 
 #[test]
-#[ignore = "needs a minute"]
+#[ignore = "needs two minutes"]
 fn larger_bounds_two_users_never_need_the_timer_where_the_peer_can_always_notify() {
     check_pairs(Source::Always);
 }
 
 #[test]
-#[ignore = "needs a minute"]
+#[ignore = "needs two minutes"]
 fn larger_bounds_two_users_never_need_the_timer_where_only_arming_gives_events() {
     check_pairs(Source::WhileArmed);
 }
