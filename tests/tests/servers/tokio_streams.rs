@@ -64,13 +64,15 @@ fn halves_carry_both_directions_at_once() {
 
 #[test]
 fn many_conversations_lose_no_wake_up() {
+    // An emulated guest takes a hundred times as long for a round.
+    let rounds = if on_verbs() { 200 } else { 1000 };
     run(|| async {
         let mut tasks = Vec::new();
         for _ in 0..8 {
             let (client, server) = async_pair().await;
             tasks.extend([client, server].map(|mut stream| {
                 spawn(async move {
-                    for round in 0..1000 {
+                    for round in 0..rounds {
                         stream.write_u32(round).await.unwrap();
                         assert_eq!(stream.read_u32().await.unwrap(), round);
                     }
