@@ -122,9 +122,12 @@ fn aborts_resets_refusals_and_a_loops_waits_are_counted() {
         let (client, server) = pair();
         let mut poll = PollLoop::new(RecvPoll::For(Duration::from_micros(1))).unwrap();
         poll.add(server, ()).unwrap();
-        let turn = poll.turn(Some(Duration::from_millis(200)), |_, _, _, _| Next::Remove);
-        assert_eq!(turn.unwrap(), 0);
-        assert!(value("sdp_poll_misses_total") + value("sdp_wakeups_total") > 0);
+        // On a slow machine a turn's time can be over before it has waited at all.
+        eventually(|| {
+            let turn = poll.turn(Some(Duration::from_millis(200)), |_, _, _, _| Next::Remove);
+            assert_eq!(turn.unwrap(), 0);
+            value("sdp_poll_misses_total") + value("sdp_wakeups_total") > 0
+        });
 
         client.abort();
         poll.turn(None, |_, _, _, _| Next::Remove).unwrap();
