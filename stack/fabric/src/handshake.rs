@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crate::QueuePair;
@@ -36,6 +36,9 @@ pub struct QueueConfig {
     /// What a tester wants wrong in this end's REQ or REP. Only `roce` writes those itself.
     #[doc(hidden)]
     pub cm_changes: Vec<Change>,
+    /// On `shm`, where the connection may find its memory, and leave it.
+    #[doc(hidden)]
+    pub spares: Weak<crate::shm::Spares>,
 }
 
 impl QueueConfig {
@@ -52,6 +55,7 @@ impl QueueConfig {
             mergeable_below: usize::MAX,
             impairment: None,
             cm_changes: Vec::new(),
+            spares: Weak::new(),
         }
     }
 }

@@ -2,15 +2,20 @@
 //!
 //! ```text
 //! 0 "SDPshm"  6 version  7 length of the private data  8 source  24 destination  40 private data
+//! 228 the key of the memory, or zero, unless the private data reaches that far
 //! ```
 //!
 //! Addresses are IPv6, or IPv4 mapped to it. An acceptor that speaks another version answers with
 //! a greeting of its own, so that the connector can say so. Version 2 differs only in that the
 //! memfd may be shorter, and is used only then.
+//!
+//! A request of version 3 has no memfd: its key names the [spare](super::spares) memory of an earlier
+//! connection. An acceptor that lacks that answers in version 1, and then awaits another request.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv6Addr};
+use std::num::NonZeroU64;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
@@ -22,12 +27,17 @@ use rustix::net::{
 const MAGIC: &[u8; 6] = b"SDPshm";
 const PRIVATE_DATA: usize = 40;
 const LEN: usize = PRIVATE_DATA + 196;
+const KEY: usize = LEN - 8;
+
+/// The most private data that leaves room for a key.
+pub const MOST_DATA_WITH_KEY: usize = KEY - PRIVATE_DATA;
 
 /// Covers this format and the layout of the mapping.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Version {
     FullArenas = 1,
     ShortArenas = 2,
+    SpareMemory = 3,
 }
 
 pub struct Greeting {
@@ -35,6 +45,7 @@ pub struct Greeting {
     pub source: IpAddr,
     pub destination: IpAddr,
     pub private_data: Vec<u8>,
+    pub key: Option<NonZeroU64>,
 }
 
 pub fn octets(ip: IpAddr) -> [u8; 16] {
@@ -60,6 +71,7 @@ impl Greeting {
         ]
         .concat();
         bytes.resize(LEN, 0);
+        self.key.inspect(|key| bytes[KEY..].copy_from_slice(&key.get().to_le_bytes()));
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if file.is_some() {
@@ -115,8 +127,9 @@ impl Greeting {
         let version = match bytes[6] {
             1 => Version::FullArenas,
             2 => Version::ShortArenas,
+            3 => Version::SpareMemory,
             other => {
-                let reason = format!("the peer speaks shm version {other}, and this end 1 and 2");
+                let reason = format!("the peer speaks shm version {other}, and this end 1 to 3");
                 return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
             }
         };
@@ -126,8 +139,10 @@ impl Greeting {
         let address = |at: usize| {
             Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|i| bytes[at + i])).to_canonical()
         };
+        let key = NonZeroU64::new(u64::from_le_bytes(std::array::from_fn(|i| bytes[KEY + i])));
         Ok(Self {
             version,
+            key: key.filter(|_| private_data.len() <= MOST_DATA_WITH_KEY),
             source: address(8),
             destination: address(24),
             private_data: private_data.to_vec(),

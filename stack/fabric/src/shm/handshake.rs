@@ -6,21 +6,23 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, SocketFlags, UCred};
 
 use super::address::{self, FIRST_UNPRIVILEGED};
-use super::greeting::{Greeting, Version};
+use super::greeting::{Greeting, MOST_DATA_WITH_KEY, Version};
 use super::layout::{FULL_FILE_LEN, Side};
 use super::local::require_local;
 use super::mapping::{Mapping, file_limit_error};
 use super::meeting::{self, Addresses, Entry, Key, Verifier};
-use super::{AcceptQueue, ShmQueuePair};
+use super::spares::{Destination, Label};
+use super::{AcceptQueue, ShmQueuePair, Spares};
 use crate::descriptors::place;
 use crate::{Established, Handshake, Listener, QueueConfig, SharedAcceptQueue, Step};
 
@@ -248,12 +250,19 @@ struct Dial {
     config: QueueConfig,
 }
 
+impl Dial {
+    fn spares(&self) -> Option<Arc<Spares>> {
+        self.config.spares.upgrade().filter(|_| self.private_data.len() <= MOST_DATA_WITH_KEY)
+    }
+}
+
 enum Stage {
     Dialling(Dial),
     AwaitingReply(Dial, Mapping),
     AwaitingProof(Verifier, Option<Arc<AcceptQueue>>),
     AwaitingRequest(Option<Arc<AcceptQueue>>),
-    Requested { mapping: Mapping, private_data: Vec<u8>, queue: Option<Arc<AcceptQueue>> },
+    // It has no mapping if the connector has named a spare one.
+    Requested { mapping: Option<Mapping>, private_data: Vec<u8>, queue: Option<Arc<AcceptQueue>> },
     Queued,
     Accepted { mapping: Mapping, private_data: Vec<u8>, config: QueueConfig },
     Over,
@@ -269,6 +278,10 @@ struct ShmHandshake {
     /// The ends have met in a directory, and have proved that these addresses are theirs.
     proven: Option<Addresses>,
     version: Version,
+    /// The connector's name for the memory, if it may offer that again.
+    key: Option<NonZeroU64>,
+    /// The connector has been asked for new memory, and may name no further spare.
+    has_lacked_spare: bool,
     credentials: Option<UCred>,
     stage: Stage,
 }
@@ -290,7 +303,7 @@ impl ShmHandshake {
         stage: Stage,
     ) -> Self {
         let (socket, version) = (Some(socket), Version::FullArenas);
-        Self { socket, local, peer, is_named, proven: None, version, credentials: None, stage }
+        Self { socket, local, peer, is_named, proven: None, version, key: None, has_lacked_spare: false, credentials: None, stage }
     }
 
     fn socket(&self) -> &OwnedFd {
@@ -299,7 +312,12 @@ impl ShmHandshake {
 
     fn greeting(&self, private_data: &[u8]) -> Greeting {
         let (source, destination) = (self.local.ip(), self.peer.ip());
-        Greeting { version: self.version, source, destination, private_data: private_data.to_vec() }
+        let (version, private_data) = (self.version, private_data.to_vec());
+        Greeting { version, source, destination, private_data, key: None }
+    }
+
+    fn label(&self, side: Side) -> Option<Label> {
+        Some(Label { side, peer: self.credentials?, key: self.key? })
     }
 
     /// Returns the peer's user.
@@ -331,10 +349,24 @@ impl ShmHandshake {
             connected => connected?,
         }
         self.check_credentials()?;
+        let spares = dial.spares();
+        let spare = spares.zip(self.credentials).and_then(|(all, peer)| all.take_to_offer(peer));
+        let Some((key, mapping)) = spare else { return self.request_with_new_memory(dial) };
+        (self.version, self.key) = (Version::SpareMemory, Some(key));
+        self.request(dial, mapping, None)
+    }
+
+    fn request_with_new_memory(&mut self, dial: Dial) -> io::Result<Step> {
         let (mapping, file) = Mapping::create()?;
         self.version =
             if mapping.has_full_arenas() { Version::FullArenas } else { Version::ShortArenas };
-        match self.greeting(&dial.private_data).send(self.socket(), Some(file.as_fd())) {
+        self.key = dial.spares().and_then(|_| NonZeroU64::new(fastrand::u64(..)));
+        self.request(dial, mapping, Some(file.as_fd()))
+    }
+
+    fn request(&mut self, dial: Dial, mapping: Mapping, file: Option<BorrowedFd<'_>>) -> io::Result<Step> {
+        let request = Greeting { key: self.key, ..self.greeting(&dial.private_data) };
+        match request.send(self.socket(), file) {
             Err(error) if is_dropped_unread(&error) => return self.dial_again(dial),
             sent => sent?,
         }
@@ -361,6 +393,7 @@ impl ShmHandshake {
             Ok(Some((reply, _))) if reply.version == self.version => {
                 self.establish(mapping, Side::Connector, &dial.config, reply.private_data)
             }
+            Ok(Some(_)) if self.version == Version::SpareMemory => self.request_with_new_memory(dial),
             Ok(Some(_)) if self.version == Version::ShortArenas => {
                 Err(file_limit_error(FULL_FILE_LEN, "a shm listener of version 0.1.0"))
             }
@@ -399,7 +432,7 @@ impl ShmHandshake {
 
     fn check_request(
         &mut self,
-        Greeting { version, source, destination, private_data }: Greeting,
+        Greeting { version, source, destination, private_data, key }: Greeting,
         file: Option<OwnedFd>,
         queue: Option<Arc<AcceptQueue>>,
     ) -> io::Result<Step> {
@@ -416,21 +449,39 @@ impl ShmHandshake {
         self.check_credentials()?;
         self.local.set_ip(address::as_seen_by(bound, destination));
         self.peer.set_ip(address::as_seen_by(bound, source));
-        let file = file.ok_or_else(|| refused("the connector sent no shared memory"))?;
-        let mapping = Mapping::adopt(file)?;
-        self.version = version;
+        let mapping = match file {
+            None if version == Version::SpareMemory && !self.has_lacked_spare => None,
+            None => return Err(refused("the connector sent no shared memory")),
+            Some(file) => Some(Mapping::adopt(file)?),
+        };
+        (self.version, self.key) = (version, key);
         self.stage = Stage::Requested { mapping, private_data: private_data.clone(), queue };
         Ok(Step::Request(private_data))
     }
 
+    fn take_offered_spare(&self, spares: &Weak<Spares>) -> Option<Mapping> {
+        spares.upgrade()?.take_offered(self.label(Side::Acceptor)?)
+    }
+
+    fn ask_for_new_memory(&mut self, queue: Option<Arc<AcceptQueue>>) -> io::Result<()> {
+        if queue.is_some() {
+            Greeting::discard(self.socket());
+        }
+        (self.version, self.has_lacked_spare) = (Version::FullArenas, true);
+        self.stage = Stage::AwaitingRequest(queue);
+        self.greeting(&[]).send(self.socket(), None)
+    }
+
     fn establish(
         &mut self,
-        mapping: Mapping,
+        mut mapping: Mapping,
         side: Side,
         config: &QueueConfig,
         private_data: Vec<u8>,
     ) -> io::Result<Step> {
         let socket = self.socket.take().ok_or(io::ErrorKind::NotConnected)?;
+        mapping.destination =
+            self.label(side).map(|label| Box::new(Destination(config.spares.clone(), label)));
         let link = Box::new(ShmQueuePair::new(mapping, side, socket, self.credentials, config));
         Ok(Step::Established(Established {
             link,
@@ -493,6 +544,9 @@ impl Handshake for ShmHandshake {
                 "there is no request to accept",
             ));
         };
+        // Another process may take a queued connection, and would not have the spare.
+        let spare = || queue.is_none().then(|| self.take_offered_spare(&config.spares)).flatten();
+        let Some(mapping) = mapping.or_else(spare) else { return self.ask_for_new_memory(queue) };
         let reply = self.greeting(reply);
         // Queued first, so that no connector is answered and then lost with this process.
         queue.iter().try_for_each(|queue| queue.put(&reply, self.socket()))?;

@@ -35,6 +35,9 @@ pub const MAX_RECORD: usize = 256 << 10;
 pub const CONTROL_SLOTS: usize = 16;
 pub const KEY_SLOTS: usize = 16;
 
+/// The control page and the two smallest rings.
+pub const FIRST_PAGES: usize = 3 * PAGE;
+
 /// The larger rings start here, so that they can be given back with pages of up to 64 KiB.
 const LARGE_RINGS: usize = 64 << 10;
 const LARGE_RINGS_LEN: usize = RING_SIZES[1] + RING_SIZES[2];
@@ -104,6 +107,8 @@ pub struct Notes {
     pub bytes_consumed: AtomicU64,
     /// Set by an acceptor that has sent its greeting, for the process that takes the connection.
     pub has_answered: AtomicU32,
+    /// Set by an end that has finished with the connection, and keeps its mapping for another.
+    pub is_spare: AtomicU32,
 }
 
 #[cfg(not(loom))]

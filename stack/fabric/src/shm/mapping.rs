@@ -5,7 +5,8 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
@@ -13,7 +14,8 @@ use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 #[cfg(target_arch = "x86_64")]
 use super::layout::LINE;
-use super::layout::{Control, FULL_FILE_LEN, RINGS_END, Side, file_len_within};
+use super::layout::{Control, FIRST_PAGES, FULL_FILE_LEN, RINGS_END, Side, file_len_within};
+use super::spares::Destination;
 use crate::process::file_size_limit;
 
 /// A view of the start of a connection's file: at least the control page and the rings.
@@ -22,6 +24,9 @@ pub struct Mapping {
     base: NonNull<u8>,
     len: usize,
     file_len: usize,
+    /// Without one it is unmapped when it is dropped.
+    pub destination: Option<Box<Destination>>,
+    is_reusable: AtomicBool,
 }
 
 // SAFETY: the memory is only reached through atomics and raw copies, as another process shares it.
@@ -89,6 +94,8 @@ impl Mapping {
 
     /// A second view, of the whole file. It needs no descriptor, so none is kept for it.
     pub fn with_arenas(&self) -> io::Result<Self> {
+        // A block may outlive its connection.
+        self.forbid_reuse();
         self.unlock();
         let start = self.base.as_ptr().cast();
         // SAFETY: an old size of zero leaves this mapping alone and makes another of the same file.
@@ -98,7 +105,18 @@ impl Mapping {
 
     fn new(base: Result<*mut c_void, Errno>, len: usize, file_len: usize) -> io::Result<Self> {
         let base = NonNull::new(base.map_err(mapping_error)?.cast());
-        Ok(Self { base: base.ok_or(io::ErrorKind::OutOfMemory)?, len, file_len })
+        let base = base.ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { base, len, file_len, destination: None, is_reusable: true.into() })
+    }
+
+    /// This end has used more of the file than [`clear_first_pages`](Self::clear_first_pages) clears.
+    pub fn forbid_reuse(&self) {
+        self.is_reusable.store(false, Relaxed);
+    }
+
+    pub fn clear_first_pages(&self) {
+        // SAFETY: the range is inside the mapping, where any content is valid.
+        unsafe { self.at(0, FIRST_PAGES).write_bytes(0, FIRST_PAGES) };
     }
 
     /// Undoes the program's `mlockall` for this mapping.
@@ -281,6 +299,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        if let Some(destination) = self.destination.take().filter(|_| *self.is_reusable.get_mut()) {
+            return destination.keep(Self { destination: None, is_reusable: true.into(), ..*self });
+        }
         // SAFETY: every reference into the mapping borrows from `self`.
         let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
     }

@@ -23,6 +23,7 @@ mod mapping;
 mod meeting;
 mod outbox;
 mod queue_pair;
+mod spares;
 mod waiter;
 mod wake;
 
@@ -32,6 +33,8 @@ pub use handshake::{connect, connect_named, listen, listen_into, listen_named, p
 pub use layout::TOP_RING;
 pub use local::is_local;
 pub use queue_pair::{Positions, ShmQueuePair, has_woken_peer};
+#[doc(hidden)]
+pub use spares::Spares;
 pub use waiter::{Awaited, Waiter};
 pub use wake::Armed;
 

@@ -219,6 +219,14 @@ impl ShmQueuePair {
     }
 }
 
+impl Drop for ShmQueuePair {
+    fn drop(&mut self) {
+        if self.is_grown() {
+            self.mapping.forbid_reuse();
+        }
+    }
+}
+
 fn part(region: &Region, range: Range<usize>) -> NonNull<[u8]> {
     assert!(range.start <= range.end && range.end <= region.len);
     // SAFETY: just checked to be inside the region.

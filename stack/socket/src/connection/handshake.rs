@@ -129,6 +129,10 @@ impl Connection {
         group.iter().for_each(Group::join);
         let mut queues = queue_config(&tuning, config, &handle, listener.is_some());
         queues.group = group.as_ref().map(|group| group.queues.clone());
+        // Under the preload library, spares would take addresses that are the program's.
+        if kind == Kind::Shm && !config.inheritable && config.rendezvous.is_none() {
+            queues.spares = handle.spares();
+        }
         let dial = Dial {
             handshake: start(&tuning, &queues)?,
             kind,

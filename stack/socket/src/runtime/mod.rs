@@ -14,11 +14,12 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::atomic::AtomicCell;
 use sdp_fabric::ForkGeneration;
+use sdp_fabric::shm::Spares;
 
 use background::Hold;
 pub(crate) use process::{inherited, yield_to_exit};
@@ -156,6 +157,11 @@ impl Handle {
     /// Has the handler's timer fire after `delay`, unless it is already due sooner.
     pub fn schedule_in(&self, delay: Duration) {
         self.reactor().inspect(|reactor| reactor.schedule_in(self.id, delay));
+    }
+
+    /// Where a `shm` connection that begins now may find its memory, and leave it.
+    pub fn spares(&self) -> Weak<Spares> {
+        self.reactor().map(Reactor::spares).unwrap_or_default()
     }
 
     /// Says that the application drains descriptors of the batched set itself.

@@ -90,7 +90,10 @@ extern "C" fn prepare_fork() {
         }
     }
     fork.guards.push(Box::new(sdp_fabric::verbs::hold_library()));
-    fork.guards.push(Box::new(lock(&reactor.table)));
+    let mut table = lock(&reactor.table);
+    // The child gets every mapping, so none that exists now may serve a later connection.
+    table.spares = None;
+    fork.guards.push(Box::new(table));
     FORK.set(Some(fork));
 }
 

@@ -5,9 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 use std::{io, mem};
+
+use sdp_fabric::shm::Spares;
 
 use super::sets::{Events, Sets};
 use super::{Cause, EventHandler, lock};
@@ -15,6 +17,9 @@ use crate::notify::Watch;
 
 /// The time between two batches, while the batched set has events.
 const BATCH_INTERVAL: Duration = Duration::from_millis(5);
+
+/// How long the memory of `shm` connections is used again, before all of it is given back.
+const SPARES_LIFETIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Table {
@@ -26,6 +31,8 @@ pub(super) struct Table {
     wake_by: Option<Instant>,
     /// Open while anything holds the thread.
     pub sets: Option<Arc<Sets>>,
+    /// With the time at which they are dropped.
+    pub spares: Option<(Arc<Spares>, Instant)>,
 }
 
 #[derive(Default)]
@@ -81,6 +88,15 @@ impl Reactor {
         }
         table.timers.insert((due, id));
         Self::shorten_sleep(guard, due);
+    }
+
+    pub fn spares(&self) -> Weak<Spares> {
+        let mut table = lock(&self.table);
+        let new = || (Arc::default(), Instant::now() + SPARES_LIFETIME);
+        let (spares, end) = table.spares.get_or_insert_with(new);
+        let (spares, end) = (Arc::downgrade(spares), *end);
+        Self::shorten_sleep(table, end);
+        spares
     }
 
     /// Ends the thread's present or next sleep by `due`.
@@ -154,7 +170,9 @@ impl Rounds<'_> {
         let until = {
             let mut table = lock(&reactor.table);
             let timer = table.timers.first().map(|(due, _)| *due);
-            let until = [timer, self.next_batch, table.wake_by.take()].into_iter().flatten().min();
+            let spares_end = table.spares.as_ref().map(|(_, end)| *end);
+            let ends = [timer, spares_end, self.next_batch, table.wake_by.take()];
+            let until = ends.into_iter().flatten().min();
             *table.asleep_until.insert(until)
         };
         let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
@@ -171,6 +189,8 @@ impl Rounds<'_> {
         while let Some(id) = reactor.pop_due(now) {
             reactor.dispatch(id, Cause::Timer);
         }
+        // They are unmapped once the table is unlocked.
+        let _old_spares = lock(&reactor.table).spares.take_if(|(_, end)| *end <= now);
         Ok(())
     }
 
