@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use sdp_engine::Engine;
 
-use super::{Connection, Guard, Stage, Wait};
+use super::{Connection, Driver, Guard, Stage, Wait};
 use crate::notify::{Event, Notifier, Watch};
 use crate::runtime::{self, Cause, EventHandler, ForkStage, Held, diag, try_lock};
 
@@ -101,14 +101,7 @@ impl EventHandler for Connection {
         if !matches!(inner.stage, Stage::Connecting(_)) {
             return inner.handle_event(cause);
         }
-        let listener = inner.advance_in_background();
-        let is_open = inner.stage.open().is_some();
-        drop(inner);
-        match listener.map(|listener| listener.upgrade()) {
-            Some(Some(listener)) => listener.handshake_ended(Owner(self), is_open),
-            Some(None) => Owner(self).abort(),
-            None => {}
-        }
+        self.continue_handshake(inner, Driver::Background);
     }
 
     fn on_device_change(self: Arc<Self>) {

@@ -27,6 +27,18 @@ use crate::runtime::Handle;
 const ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG_RETRY: Duration = Duration::from_millis(10);
 
+/// How long the background thread leaves a handshake or a port to a poll loop, which may be held up.
+pub(crate) const LOOP_LEASE: Duration = Duration::from_millis(5);
+
+/// Who notices that a handshake can go on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Driver {
+    /// The background thread, which watches its descriptor.
+    Background,
+    /// A poll loop, which tries it in every pass. That saves two wake-ups.
+    Loop,
+}
+
 /// Where a listener's connection goes when its handshake is over.
 pub(crate) trait AcceptQueue: Send + Sync {
     fn handshake_ended(&self, connection: Owner, is_open: bool);
@@ -43,8 +55,8 @@ pub(super) struct Dial {
     deadline: Option<Instant>,
     /// What `auto` needs to dial again, if the peer is not in the meeting directory.
     fallback: Option<(SocketAddr, Arc<Config>)>,
-    /// The background thread is watching the handshake's descriptor.
-    is_watched: bool,
+    /// `None` during a step, and while only the timer can tell when to go on.
+    driver: Option<Driver>,
     /// For the pollers with an early claim, which must follow a descriptor that is replaced.
     pub followers: Vec<Follower>,
 }
@@ -142,7 +154,7 @@ impl Connection {
             listener,
             deadline: Instant::now().checked_add(timeout),
             fallback: None,
-            is_watched: false,
+            driver: None,
             followers: Vec::new(),
         };
         Ok(Self::new(handle, group, config, dial))
@@ -198,7 +210,7 @@ impl Connection {
         let owner = Self::dial(to, config, timeout)?;
         let mut inner = owner.0.enter();
         inner.options.nonblocking = true;
-        inner.advance_in_background();
+        inner.advance_for(Driver::Background);
         drop(inner);
         Ok(owner)
     }
@@ -223,6 +235,39 @@ impl Connection {
         outcome.map(|()| owner)
     }
 
+    /// Has `driver` go on with an unfinished handshake that somebody is waiting for.
+    #[inline]
+    pub fn drive_handshake(self: &Arc<Self>, driver: Driver) {
+        if !self.is_made.load(Relaxed) {
+            self.drive_unfinished_handshake(driver);
+        }
+    }
+
+    #[cold]
+    fn drive_unfinished_handshake(self: &Arc<Self>, driver: Driver) {
+        let Some(_working) = self.handle.work() else { return };
+        let inner = self.enter();
+        if matches!(&inner.stage, Stage::Connecting(dial) if dial.may_pass_to(driver)) {
+            self.continue_handshake(inner, driver);
+        }
+    }
+
+    /// Answers a connector that a listener has just taken.
+    pub fn answer(self: &Arc<Self>, driver: Driver) {
+        self.continue_handshake(self.enter(), driver);
+    }
+
+    pub(super) fn continue_handshake(self: &Arc<Self>, mut inner: Guard<'_>, driver: Driver) {
+        let listener = inner.advance_for(driver);
+        let is_open = inner.stage.open().is_some();
+        drop(inner);
+        match listener.map(|listener| listener.upgrade()) {
+            Some(Some(listener)) => listener.handshake_ended(Owner(self.clone()), is_open),
+            Some(None) => Owner(self.clone()).abort(),
+            None => {}
+        }
+    }
+
     /// Ends a handshake that its listener no longer wants.
     pub fn refuse(&self) {
         let mut inner = self.enter();
@@ -234,7 +279,7 @@ impl Connection {
 
 impl Guard<'_> {
     /// Returns the listener, if the handshake was for one and has just ended.
-    pub(super) fn advance_in_background(&mut self) -> Option<Weak<dyn AcceptQueue>> {
+    fn advance_for(&mut self, driver: Driver) -> Option<Weak<dyn AcceptQueue>> {
         let Stage::Connecting(Dial { listener, .. }) = &self.stage else { return None };
         let (listener, handle) = (listener.clone(), &self.connection().handle);
         if let Some(pause) = self.advance()
@@ -245,7 +290,12 @@ impl Guard<'_> {
             if pause.is_backlogged {
                 return None;
             }
-            dial.is_watched = true;
+            if driver == Driver::Loop && dial.suits_loop() {
+                dial.driver = Some(Driver::Loop);
+                handle.schedule_in(LOOP_LEASE);
+                return None;
+            }
+            dial.driver = Some(Driver::Background);
             let fd = dial.handshake.fd();
             let follow = |()| dial.followers.iter().try_for_each(|follow| follow(fd.as_raw_fd()));
             let error = handle.watch_control(fd).and_then(follow).err()?;
@@ -320,12 +370,22 @@ impl Dial {
     /// The handshake's descriptor, if it will be the event descriptor. It is given only while the
     /// background thread watches it, because until it is connected it would report a hang-up.
     pub(super) fn future_event_fd(&self) -> Option<RawFd> {
-        (self.handshake.fd_becomes_event_fd() && self.is_watched)
+        (self.handshake.fd_becomes_event_fd() && self.driver == Some(Driver::Background))
             .then(|| self.handshake.fd().as_raw_fd())
     }
 
+    /// Only a peer on this host answers within a spin.
+    fn suits_loop(&self) -> bool {
+        self.kind == Kind::Shm && self.handshake.fd_becomes_event_fd()
+    }
+
+    fn may_pass_to(&self, driver: Driver) -> bool {
+        self.driver == Some(Driver::Loop)
+            || (driver == Driver::Loop && self.driver.is_some() && self.suits_loop())
+    }
+
     fn unwatch(&mut self, handle: &Handle) {
-        if mem::take(&mut self.is_watched) {
+        if self.driver.take() == Some(Driver::Background) {
             handle.unwatch(self.handshake.fd(), Watch::Prompt);
         }
     }

@@ -25,7 +25,7 @@ use sdp_fabric::Waiter;
 
 pub(crate) use background::Owner;
 pub use claim::EventClaim;
-pub(crate) use handshake::{AcceptQueue, Follower};
+pub(crate) use handshake::{AcceptQueue, Driver, Follower, LOOP_LEASE};
 pub use reporting::publish_metrics;
 pub(crate) use wait::Wait;
 

@@ -6,16 +6,18 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::Duration;
 use std::{io, mem};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sdp_engine::{Readiness, would_block};
 use sdp_fabric::{Kind, ListenOptions, Port, SharedAcceptQueue};
 
 use crate::config::Config;
-use crate::connection::{AcceptQueue, Connection, Owner};
+use crate::connection::{AcceptQueue, Connection, Driver, LOOP_LEASE, Owner};
 use crate::notify::{Wakers, Watch};
 use crate::runtime::{self, Cause, EventHandler, ForkStage, Handle, Held, diag, lock, try_lock};
 use crate::settings::Transport;
@@ -35,6 +37,9 @@ const BATCH: usize = 32;
 
 /// How soon to try again after running out of descriptors or memory.
 const RETRY: Duration = Duration::from_millis(20);
+
+/// A poll loop looks for the next connector for this long. Each look is a system call.
+const NEXT_CONNECTOR_WITHIN: Duration = Duration::from_micros(200);
 
 pub(super) struct Acceptor {
     config: Arc<Config>,
@@ -58,6 +63,10 @@ pub(super) struct Queue {
     ready: VecDeque<Owner>,
     /// The backlog was full, so connectors may be waiting in the fabric.
     is_paused: bool,
+    /// When the latest connector on `shm` was taken, while another may follow soon.
+    latest_connector: Option<Duration>,
+    /// A poll loop looks at the `shm` ports, and the background thread does not watch them.
+    is_leased: bool,
     pub wakers: Wakers<Waker>,
     /// The waker that gives an edge-triggered poller an edge.
     pub edge: Option<Waker>,
@@ -66,6 +75,10 @@ pub(super) struct Queue {
 }
 
 impl Queue {
+    fn shm_ports(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.ports.iter().filter(|(kind, _)| *kind == Kind::Shm).map(|(_, port)| port.fd())
+    }
+
     pub fn readiness(&mut self) -> Readiness {
         self.may_shared_be_occupied = self.may_shared_be_occupied
             && self.shared.as_ref().is_some_and(|(_, shared)| shared.is_occupied());
@@ -183,8 +196,53 @@ impl Acceptor {
         queue.edge.iter().for_each(Waker::wake_by_ref);
     }
 
+    /// While connectors follow each other closely, a poll loop answers them itself.
+    pub fn drive_handshakes(&self, driver: Driver) {
+        let mut queue = lock(&self.queue);
+        if queue.latest_connector.is_none() || self.handle.is_inherited() {
+            return;
+        }
+        let is_over = |latest: &mut Duration| runtime::now() - *latest > NEXT_CONNECTOR_WITHIN;
+        queue.latest_connector.take_if(|latest| driver == Driver::Background || is_over(latest));
+        let is_leased = queue.latest_connector.is_some();
+        self.set_leased(&mut queue, is_leased);
+        let has_connector = is_leased
+            && queue.shm_ports().any(|fd| {
+                poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+            });
+        let newest = queue.handshakes.back().map(|(handshake, _)| handshake.clone());
+        drop(queue);
+        // Only the newest handshake is ever the loop's.
+        let driver = if is_leased && !has_connector { Driver::Loop } else { Driver::Background };
+        newest.inspect(|handshake| handshake.drive_handshake(driver));
+        if has_connector && let Some(_working) = self.handle.work() {
+            self.answer_connector(Driver::Loop);
+        }
+    }
+
+    fn set_leased(&self, queue: &mut Queue, is_leased: bool) {
+        if mem::replace(&mut queue.is_leased, is_leased) == is_leased {
+            return;
+        }
+        if is_leased {
+            queue.shm_ports().for_each(|fd| self.handle.unwatch(fd, Watch::Prompt));
+            self.handle.schedule_in(LOOP_LEASE);
+        } else if queue.shm_ports().try_for_each(|fd| self.handle.watch(fd, Watch::Prompt)).is_err() {
+            // The timer takes connectors too, and tries again.
+            self.set_leased(queue, true);
+        }
+    }
+
+    /// False if there was none.
+    fn answer_connector(&self, driver: Driver) -> bool {
+        let Some((connection, oldest)) = self.take_connector(driver) else { return false };
+        oldest.inspect(|oldest| oldest.refuse());
+        connection.answer(driver);
+        true
+    }
+
     /// The next connector, and the handshake that has to make way for it.
-    fn take_connector(&self) -> Option<(Arc<Connection>, Option<Arc<Connection>>)> {
+    fn take_connector(&self, driver: Driver) -> Option<(Arc<Connection>, Option<Arc<Connection>>)> {
         let mut queue = lock(&self.queue);
         queue.is_paused = queue.ready.len() >= self.config.backlog as usize;
         if queue.shared.as_ref().is_some_and(|(_, shared)| !shared.has_room()) {
@@ -200,19 +258,23 @@ impl Acceptor {
         is_crowded.then(|| self.handle.schedule_in(RETRY));
         // No fabric may starve another.
         queue.ports.rotate_left(1);
-        let mut ports =
-            queue.ports.iter_mut().filter(|(kind, _)| *kind == Kind::Shm || !is_crowded);
-        let connection = ports.find_map(|(kind, port)| {
+        let only_shm = is_crowded || driver == Driver::Loop;
+        let mut ports = queue.ports.iter_mut().filter(|(kind, _)| *kind == Kind::Shm || !only_shm);
+        let (kind, connection) = ports.find_map(|(kind, port)| {
             let begin =
                 |handshake| Connection::incoming(handshake, *kind, &self.config, self.this.clone());
             let next = port.poll_incoming();
             port.next_timeout().inspect(|&delay| self.handle.schedule_in(delay));
-            next.and_then(|next| next.map(begin).transpose()).unwrap_or_else(|error| {
+            let connection = next.and_then(|next| next.map(begin).transpose()).unwrap_or_else(|error| {
                 tracing::warn!(address = %self.address, %error, "cannot take a connection");
                 self.handle.schedule_in(RETRY);
                 None
-            })
+            });
+            Some((*kind, connection?))
         })?;
+        if kind == Kind::Shm && queue.shared.is_none() {
+            queue.latest_connector = Some(now);
+        }
         queue.handshakes.push_back((connection.clone(), now));
         let oldest = if is_full { queue.handshakes.pop_front() } else { None };
         Some((connection, oldest.map(|(oldest, _)| oldest)))
@@ -239,12 +301,12 @@ impl EventHandler for Acceptor {
             queue.may_shared_be_occupied = true;
             self.wake_all(&mut queue);
         }
-        for _ in 0..BATCH {
-            let Some((connection, oldest)) = self.take_connector() else { return };
-            oldest.inspect(|oldest| oldest.refuse());
-            connection.on_event(Cause::Control);
+        if cause == Cause::Timer {
+            self.set_leased(&mut lock(&self.queue), false);
         }
-        self.handle.schedule_in(Duration::ZERO);
+        if (0..BATCH).all(|_| self.answer_connector(Driver::Background)) {
+            self.handle.schedule_in(Duration::ZERO);
+        }
     }
 
     fn describe(&self) -> Option<diag::Socket> {

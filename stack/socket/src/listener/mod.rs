@@ -12,6 +12,7 @@ use acceptor::Acceptor;
 use sdp_engine::Readiness;
 
 use crate::config::Config;
+use crate::connection::Driver;
 use crate::registration::Registration;
 use crate::stream::{SdpStream, checked_ttl};
 
@@ -132,6 +133,10 @@ impl SdpListener {
         if let Ok(mut queue) = self.owner.0.lock() {
             queue.wakers.remove(Readiness::all(), waker);
         }
+    }
+
+    pub(crate) fn drive_handshakes(&self, driver: Driver) {
+        self.owner.0.drive_handshakes(driver);
     }
 
     pub(crate) fn refuse_connectors(&self) {

@@ -12,7 +12,7 @@ use sdp_engine::Readiness;
 
 use super::remote::{Remote, Shared, SourceWaker};
 use super::source::{Source, from_epoll, to_epoll};
-use crate::connection::EventClaim;
+use crate::connection::{Driver, EventClaim};
 use crate::group::Group;
 use crate::poller::{Event, EventSet, Inbox, KernelPacer, Key, Pollable, Polled, Poller};
 use crate::publish::LoopWaits;
@@ -298,6 +298,7 @@ impl<T> PollLoop<T> {
                     entry.source.poll_ready(entry.interest)
                 };
                 if !ready.intersects(entry.interest) {
+                    entry.source.drive_handshakes(Driver::Loop);
                     return Polled::Idle;
                 }
                 match handler(key, &entry.source, &mut entry.value, ready) {

@@ -4,7 +4,7 @@ use std::task::Waker;
 use rustix::event::epoll::EventFlags;
 use sdp_engine::Readiness;
 
-use crate::connection::EventClaim;
+use crate::connection::{Driver, EventClaim};
 use crate::listener::SdpListener;
 use crate::stream::SdpStream;
 
@@ -48,6 +48,16 @@ impl Source {
         }
     }
 
+    /// Has `driver` make the source's connections from now on.
+    #[inline]
+    pub(super) fn drive_handshakes(&self, driver: Driver) {
+        match self {
+            Self::Stream(stream) => stream.connection().drive_handshake(driver),
+            Self::Listener(listener) => listener.drive_handshakes(driver),
+            Self::Fd(_) => {}
+        }
+    }
+
     #[inline]
     pub(super) fn await_reply(&self) -> bool {
         matches!(self, Self::Stream(stream) if stream.connection().await_reply())
@@ -60,6 +70,7 @@ impl Source {
         waker: &Waker,
         claim: Option<&EventClaim>,
     ) -> bool {
+        self.drive_handshakes(Driver::Background);
         let ready = match self {
             _ if interest.is_empty() => return true,
             Self::Stream(stream) => {

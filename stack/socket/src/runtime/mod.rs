@@ -164,6 +164,12 @@ impl Handle {
         self.reactor().map(Reactor::spares).unwrap_or_default()
     }
 
+    /// Lets the caller do some of the background thread's work: a fork waits until the result is
+    /// dropped. The caller must hold no lock of the stack. `None` for an inherited handler.
+    pub fn work(&self) -> Option<impl Held> {
+        Some(lock(&self.reactor()?.working))
+    }
+
     /// Says that the application drains descriptors of the batched set itself.
     pub fn note_listener(&self) {
         self.reactor().inspect(|reactor| reactor.note_listener());
