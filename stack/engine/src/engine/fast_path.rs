@@ -11,6 +11,9 @@ use sdp_proto::{Receiver, StandardRule};
 use super::{Engine, State};
 use crate::Path;
 
+/// A longer message may be the first part of a write.
+const LONGEST_LONE_REPLY: usize = 8 << 10;
+
 /// What a try of the fast path came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fast {
@@ -186,7 +189,7 @@ impl State {
             filled += place.len();
             self.stats.messages_received.count(Mid::DATA);
             self.stats.received.bcopy += place.len() as u64;
-            if just_one && place.len() < 1024 {
+            if just_one && place.len() < LONGEST_LONE_REPLY {
                 return (filled, true);
             }
         }

@@ -20,7 +20,8 @@ const ALIGNED_FROM: usize = 1024;
 const REPLY_PREFETCH: usize = 384;
 const STREAM_PREFETCH: usize = 4096;
 
-const MOST_CLAIMED: usize = 1024;
+/// The part of the next record that is claimed while a reply is awaited.
+const MOST_CLAIMED: usize = 8 << 10;
 
 /// The part of a large ring that a conversation uses before it tries to begin again at the start.
 /// The model under loom has only a page of each ring.
@@ -56,6 +57,8 @@ pub struct Outbox {
     /// The large rings may have pages.
     is_grown: bool,
     latest_size: usize,
+    /// The number of the record that followed the peer's latest payload.
+    number_after_reply: u32,
     bulk: BulkCopier,
 }
 
@@ -80,6 +83,7 @@ impl Outbox {
             carried_on_top: 0,
             is_grown: false,
             latest_size: 0,
+            number_after_reply: 0,
             bulk: BulkCopier::default(),
         }
     }
@@ -281,8 +285,33 @@ impl Outbox {
     /// messages can use the same pages again, and the rest of the large rings is never touched.
     #[inline(always)]
     pub fn note_reply(&mut self, mapping: &Mapping) {
-        if self.next.position + self.latest_size as u64 > self.restart_beyond {
+        if self.is_at_end_of_span() {
             self.restart(mapping);
+        }
+        self.number_after_reply = self.number;
+    }
+
+    #[inline(always)]
+    fn is_at_end_of_span(&self) -> bool {
+        self.next.position + self.latest_size as u64 > self.restart_beyond
+    }
+
+    /// Call after a Send. Where the ends take turns with single records, it begins the ring's next lap
+    /// while the peer is busy. A restart would delay the next record, whose lines are not claimed.
+    #[inline(always)]
+    pub fn wrap_between_turns(&mut self, mapping: &Mapping) {
+        if self.is_at_end_of_span() && self.number == self.number_after_reply.wrapping_add(1) {
+            self.wrap_early(mapping);
+        }
+    }
+
+    #[inline(never)]
+    fn wrap_early(&mut self, mapping: &Mapping) {
+        self.refresh(mapping);
+        let lap_end = self.next.position + self.next.left_in_lap() as u64;
+        if self.next.level < TOP_LEVEL && lap_end + (self.latest_size + LINE) as u64 <= self.free_end() {
+            self.jump(mapping, self.next.level);
+            (self.limit, self.restart_beyond) = (self.free_end(), lap_end + CONVERSATION_SPAN);
         }
     }
 

@@ -462,6 +462,7 @@ impl QueuePair for ShmQueuePair {
     fn send_fast(&mut self, head: &[u8], body: &[u8]) -> bool {
         self.send(head, body);
         // Wrapping now, while the peer is busy with this message, keeps it off the next one's path.
+        self.outbox.wrap_between_turns(&self.mapping);
         let len = head.len() + body.len();
         let needs_room = !self.outbox.has_room(len);
         if needs_room {

@@ -198,9 +198,14 @@ impl Acceptor {
 
     /// While connectors follow each other closely, a poll loop answers them itself.
     pub fn drive_handshakes(&self, driver: Driver) {
+        (0..BATCH).all(|_| self.drive_once(driver));
+    }
+
+    /// True if it has answered a connector.
+    fn drive_once(&self, driver: Driver) -> bool {
         let mut queue = lock(&self.queue);
         if queue.latest_connector.is_none() || self.handle.is_inherited() {
-            return;
+            return false;
         }
         let is_over = |latest: &mut Duration| runtime::now() - *latest > NEXT_CONNECTOR_WITHIN;
         queue.latest_connector.take_if(|latest| driver == Driver::Background || is_over(latest));
@@ -212,12 +217,10 @@ impl Acceptor {
             });
         let newest = queue.handshakes.back().map(|(handshake, _)| handshake.clone());
         drop(queue);
-        // Only the newest handshake is ever the loop's.
+        // The loop keeps only the newest handshake, so that silent connectors cannot slow it.
         let driver = if is_leased && !has_connector { Driver::Loop } else { Driver::Background };
         newest.inspect(|handshake| handshake.drive_handshake(driver));
-        if has_connector && let Some(_working) = self.handle.work() {
-            self.answer_connector(Driver::Loop);
-        }
+        has_connector && self.handle.work().is_some_and(|_working| self.answer_connector(Driver::Loop))
     }
 
     fn set_leased(&self, queue: &mut Queue, is_leased: bool) {

@@ -284,7 +284,7 @@ impl<T> PollLoop<T> {
         if self.has_remote_work() {
             self.take_remote_work();
         }
-        let events = &self.remote.shared.events;
+        let (events, spins) = (&self.remote.shared.events, self.spinner.would_spin(self.recv_poll));
         self.poller.poll_busy(
             events,
             usize::MAX,
@@ -298,7 +298,7 @@ impl<T> PollLoop<T> {
                     entry.source.poll_ready(entry.interest)
                 };
                 if !ready.intersects(entry.interest) {
-                    entry.source.drive_handshakes(Driver::Loop);
+                    if spins { entry.source.drive_handshakes(Driver::Loop); }
                     return Polled::Idle;
                 }
                 match handler(key, &entry.source, &mut entry.value, ready) {
