@@ -214,7 +214,7 @@ impl Guard<'_> {
     fn end_fast_call(&mut self, has_side_effects: bool) {
         let has_unpublished_counts =
             publish::is_on() && !self.notifier.is_timer_due_within(publish::INTERVAL);
-        if has_side_effects || has_unpublished_counts {
+        if has_side_effects || has_unpublished_counts || self.notifier.is_edge_spinning() {
             let connection = self.connection();
             self.0.end_rare_call(connection);
         } else {

@@ -1,6 +1,5 @@
 //! How a blocking call waits: spin, then arm, try once more, and sleep.
 
-use std::cell::Cell;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -105,28 +104,16 @@ impl Guard<'_> {
             if wait.is_read() { self.reads_in_a_row.saturating_add(1) } else { 0 };
         let direction = if wait.is_read() { Readiness::READ } else { Readiness::WRITE };
         let fell_short = is_would_block(&outcome) || outcome.as_ref().is_ok_and(is_short);
-        self.notify(|notifier, port| notifier.end_transfer(port, direction, fell_short));
-        if wait.is_read() && self.options.nonblocking {
-            if !is_would_block(&outcome) {
-                self.note_read();
-            }
-            if self.notifier.edge_for_reading().is_some() {
-                self.keep_poller_awake();
-            }
+        let is_polled = wait.is_read() && self.options.nonblocking;
+        if is_polled && !is_would_block(&outcome) {
+            self.note_read();
+        }
+        if is_polled && self.notifier.has_edge_for_reading() && self.event_loop_spins() {
+            self.notify(Notifier::end_read_and_spin);
+        } else {
+            self.notify(|notifier, port| notifier.end_transfer(port, direction, fell_short));
         }
         outcome
-    }
-
-    /// Gives an edge-triggered poller an extra edge, so that it reads again instead of sleeping. The
-    /// stream stays armed, as the program may ignore that edge. So the peer saves no system call,
-    /// and this pays only for a thread that has no other stream to keep it awake.
-    #[inline(never)]
-    fn keep_poller_awake(&mut self) {
-        thread_local!(static LATEST_READ: Cell<usize> = const { Cell::new(0) });
-        let this = ptr::from_ref(self.connection()).addr();
-        if LATEST_READ.replace(this) == this && self.event_loop_spins() {
-            self.notifier.edge_for_reading().inspect(|waker| waker.wake_by_ref());
-        }
     }
 
     #[inline(always)]

@@ -18,6 +18,9 @@ use sdp_engine::Readiness;
 pub use port::{Identity, Needs, Port, Watch};
 pub use wakers::{ARRIVAL, Wakers};
 
+/// The longest that a stream stays unarmed for a poller that has stopped reading it.
+const EDGE_SPIN_TIME: Duration = Duration::from_millis(40);
+
 /// Where a connection's events show.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Source {
@@ -111,6 +114,8 @@ pub struct Notifier<W> {
     wakers: Wakers<W>,
     arrivals_seen: u64,
     edge: Option<Edge<W>>,
+    /// Its poller spins: each call gives it an edge, and no arrival does.
+    is_edge_spinning: bool,
     /// The application's pollers that listen to the event descriptor.
     claims: u32,
     /// How long an event is left to a listener in the application.
@@ -145,6 +150,7 @@ impl<W: Identity> Notifier<W> {
             wakers: Wakers::default(),
             arrivals_seen: 0,
             edge: None,
+            is_edge_spinning: false,
             claims: 0,
             claim_timeout,
             undrained_since: None,
@@ -172,7 +178,7 @@ impl<W: Identity> Notifier<W> {
     /// The application has dropped its last handle.
     pub fn release(&mut self) {
         (self.is_released, self.claims) = (true, 0);
-        (self.wakers, self.edge) = Default::default();
+        (self.wakers, self.edge, self.is_edge_spinning) = Default::default();
     }
 
     /// Forgets the threads, the pollers and the background thread of the parent process.
@@ -222,6 +228,9 @@ impl<W: Identity> Notifier<W> {
         } else if self.settle(port).owes {
             self.calls_leaving_work = (self.calls_leaving_work + 1).min(2);
         }
+        if self.is_edge_spinning {
+            self.repeat_edge(port);
+        }
         let delay = port.tick_needed_within();
         self.set_timer(port, delay);
     }
@@ -236,16 +245,35 @@ impl<W: Identity> Notifier<W> {
         fell_short: bool,
     ) {
         if self.edge.is_some() {
+            self.is_edge_spinning &= direction != Readiness::READ;
             self.await_edge(port, direction, fell_short);
         }
         self.end_call(port);
     }
 
-    /// What gives an edge to an edge-triggered poller that reads. An edge is harmless at any time.
+    /// Whether an edge-triggered poller waits for input.
     #[inline(always)]
-    pub fn edge_for_reading(&self) -> Option<&W> {
-        let edge = self.edge.as_ref().filter(|edge| edge.interest.contains(Readiness::READ));
-        edge.map(|edge| &edge.waker)
+    pub fn has_edge_for_reading(&self) -> bool {
+        self.edge.as_ref().is_some_and(|edge| edge.interest.contains(Readiness::READ))
+    }
+
+    #[inline(always)]
+    pub fn is_edge_spinning(&self) -> bool {
+        self.is_edge_spinning
+    }
+
+    /// Ends a read whose edge-triggered poller is to read again instead of sleeping. The stream is
+    /// not armed, which saves each end a system call for every message.
+    ///
+    /// A program may ignore an edge while it knows that the peer is waiting for it. So every later
+    /// call gives another, and the timer arms the stream in the end.
+    pub fn end_read_and_spin(&mut self, port: &mut impl Port<Waker = W>) {
+        if let Some(edge) = &self.edge {
+            self.wakers.remove(Readiness::READ, &edge.waker);
+            self.is_edge_spinning = true;
+            self.drain_for_edge(port);
+        }
+        self.end_call(port);
     }
 
     #[inline(always)]
@@ -333,6 +361,7 @@ impl<W: Identity> Notifier<W> {
 
     /// Starts, changes or ends an edge-triggered registration. What is ready now gives an edge.
     pub fn set_edge(&mut self, port: &mut impl Port<Waker = W>, edge: Option<Edge<W>>) {
+        self.is_edge_spinning = false;
         if let Some(Edge { waker, .. }) = mem::replace(&mut self.edge, edge) {
             self.wakers.remove(Readiness::all(), &waker);
         }
@@ -383,6 +412,12 @@ impl<W: Identity> Notifier<W> {
         }
     }
 
+    #[inline(never)]
+    fn repeat_edge(&mut self, port: &mut impl Port<Waker = W>) {
+        self.edge.iter().for_each(|edge| port.wake(&edge.waker));
+        self.set_timer(port, Some(EDGE_SPIN_TIME));
+    }
+
     /// An edge-triggered poller never says that it has seen an event, so its calls drain for it.
     fn drain_for_edge(&mut self, port: &mut impl Port<Waker = W>) {
         if self.armed != Armed::No && !port.is_still_armed() {
@@ -423,6 +458,9 @@ impl<W: Identity> Notifier<W> {
         } else if port.needs().owes {
             // A timer must not give up on an answer that is waiting for the next batch.
             port.poll();
+        }
+        if mem::take(&mut self.is_edge_spinning) {
+            self.await_edge(port, Readiness::READ, true);
         }
         self.review_lease(port);
         self.run_timers(port);

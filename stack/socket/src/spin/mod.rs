@@ -316,7 +316,10 @@ impl EventLoopSpin {
     /// A poll has left nothing to read. False once the stream has to be armed.
     pub fn goes_on(&mut self, spinner: &mut Spinner) -> bool {
         // The thread has other work, which a yield for each stream would hold up.
-        let start = || Spin { yields: Yields::NONE, ..spinner.start_adaptive(0) };
+        let start = || match spinner.start_adaptive(0) {
+            spin if spin.is_try => Spin { yields: Yields::NONE, ..spin },
+            _ => Spin::default(),
+        };
         let spin = self.0.get_or_insert_with(start);
         // The budget runs from the first reading of the clock. So a loop with many streams makes
         // several rounds before it arms any, however long a round takes.

@@ -204,6 +204,10 @@ impl Turn<'_, '_> {
                 let direction = model.choices.one_of(&DIRECTIONS);
                 let fell_short = !model.transfer(direction) || model.choices.either();
                 exhausted.set(direction & *interest, fell_short);
+                if direction & *interest == Readiness::READ && model.choices.either() {
+                    notifier.end_read_and_spin(*model);
+                    return Some("an edge poller reads and spins");
+                }
                 notifier.end_transfer(*model, direction, fell_short);
                 "an edge poller calls"
             }
