@@ -76,10 +76,13 @@ impl Guard<'_> {
                 Some(Event::Readable(Watch::Prompt))
             }
         };
-        if let Some(event) = event {
-            self.notify(|notifier, port| notifier.on_event(port, event));
-        } else if self.notify(Notifier::on_timer) {
+        event.inspect(|&event| self.notify(|notifier, port| notifier.on_event(port, event)));
+        let has_rescued = event.is_none() && self.notify(Notifier::on_timer);
+        if has_rescued {
             self.count(|stats| &mut stats.timer_rescues);
+        }
+        if has_rescued || self.notifier.needs_batches(event) {
+            self.connection().handle.note_batched_work();
         }
         self.report_progress();
         if self.notifier.is_released() && self.stage.open().is_some_and(|engine| engine.is_over()) {

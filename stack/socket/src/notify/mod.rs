@@ -203,6 +203,12 @@ impl<W: Identity> Notifier<W> {
         self.is_released
     }
 
+    /// After `event`, or the timer: whether the background thread's batches do more than stand by.
+    pub fn needs_batches(&self, event: Option<Event>) -> bool {
+        self.lease == Lease::Streaming
+            || (event == Some(Event::Readable(Watch::Batched)) && self.undrained_since.is_none())
+    }
+
     /// Whether a poller has to be told of what a call does.
     #[inline(always)]
     pub fn has_pollers(&self) -> bool {

@@ -170,6 +170,11 @@ impl Handle {
         Some(lock(&self.reactor()?.working))
     }
 
+    /// Says that the handler depends on the batched set being read often.
+    pub fn note_batched_work(&self) {
+        self.reactor().inspect(|reactor| reactor.note_batched_work());
+    }
+
     /// Says that the application drains descriptors of the batched set itself.
     pub fn note_listener(&self) {
         self.reactor().inspect(|reactor| reactor.note_listener());

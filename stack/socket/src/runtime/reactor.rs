@@ -15,8 +15,12 @@ use super::sets::{Events, Sets};
 use super::{Cause, EventHandler, lock};
 use crate::notify::Watch;
 
-/// The time between two batches, while the batched set has events.
+/// The time between two batches, while the batched set has work for the thread.
 const BATCH_INTERVAL: Duration = Duration::from_millis(5);
+
+/// The time doubles up to this while the application takes every event itself. Each batch preempts
+/// some thread, which costs a server with many processes a fifth of its rate.
+const LONGEST_BATCH_INTERVAL: Duration = Duration::from_millis(40);
 
 /// How long the memory of `shm` connections is used again, before all of it is given back.
 const SPARES_LIFETIME: Duration = Duration::from_secs(1);
@@ -44,6 +48,8 @@ pub(super) struct Reactor {
     has_listener: AtomicBool,
     /// The thread reads the batched set by the clock, so that its events do not wake it.
     is_batching: AtomicBool,
+    /// A connection has needed the batches since the thread last slept.
+    has_batched_work: AtomicBool,
 }
 
 impl Reactor {
@@ -124,6 +130,10 @@ impl Reactor {
         }
     }
 
+    pub fn note_batched_work(&self) {
+        self.has_batched_work.store(true, Relaxed);
+    }
+
     pub fn dispatch(&self, id: usize, cause: Cause) {
         let handler = lock(&self.table).handlers.get(&id).map(|(handler, _)| handler.clone());
         // A user's policy or waker may panic, and the other connections still need this thread.
@@ -151,7 +161,7 @@ impl Reactor {
     /// For a new thread. It goes on with the batching that an earlier one may have begun.
     pub fn rounds(&self, sets: Arc<Sets>) -> Rounds<'_> {
         let next_batch = self.is_batching.load(Relaxed).then(Instant::now);
-        Rounds { reactor: self, sets, events: Events::new(), next_batch }
+        Rounds { reactor: self, sets, events: Events::new(), next_batch, interval: BATCH_INTERVAL }
     }
 }
 
@@ -161,6 +171,8 @@ pub(super) struct Rounds<'a> {
     sets: Arc<Sets>,
     events: Events,
     next_batch: Option<Instant>,
+    /// The time that the next batch leaves until the one after it.
+    interval: Duration,
 }
 
 impl Rounds<'_> {
@@ -184,10 +196,15 @@ impl Rounds<'_> {
         let now = Instant::now();
         let wants_batch = || self.events.has_batch() || reactor.has_listener.load(Relaxed);
         if self.next_batch.map_or_else(wants_batch, |due| due <= now) {
-            self.next_batch = self.take_batch().then(|| now + BATCH_INTERVAL);
+            self.next_batch = self.take_batch().then(|| now + self.interval);
+            self.interval = LONGEST_BATCH_INTERVAL.min(2 * self.interval);
         }
         while let Some(id) = reactor.pop_due(now) {
             reactor.dispatch(id, Cause::Timer);
+        }
+        if reactor.has_batched_work.swap(false, Relaxed) || self.next_batch.is_none() {
+            self.interval = BATCH_INTERVAL;
+            self.next_batch = self.next_batch.map(|due| due.min(now + BATCH_INTERVAL));
         }
         // They are unmapped once the table is unlocked.
         let _old_spares = lock(&reactor.table).spares.take_if(|(_, end)| *end <= now);
