@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::thread::futex;
 
-use super::layout::{LINE, Mark, Side};
+use super::layout::{Control, LINE, Mark, Side};
 use super::mapping::Mapping;
 use super::wake::{Armed, Change, WakeWord};
 
@@ -62,10 +62,13 @@ impl Waiter {
         self.mapping.control(self.side.other()).notes.0.bytes_consumed.load(Relaxed)
     }
 
-    /// Starts fetching the lines of a record that is expected at `place`.
+    /// Starts fetching the lines of a record that is expected at `place`. A reply touches two more
+    /// pages, whose translations are slow to fetch one by one among thousands of connections.
     #[inline(always)]
     pub fn prefetch(&self, place: u32) {
         let (offset, lines) = (place as usize & !(LINE - 1), place as usize % LINE);
+        self.mapping.prefetch(self.side.other() as usize * size_of::<Control>());
+        self.mapping.prefetch(self.side.ring(0));
         (0..=lines).for_each(|line| self.mapping.prefetch(offset + line * LINE));
     }
 
