@@ -155,12 +155,10 @@ impl Guard<'_> {
                     break;
                 }
                 // It may yield, to a thread that wants the lock.
-                let (connection, mut spinner) = (self.connection(), self.spinners[side]);
+                let (mut spinner, is_miss);
+                spinner = self.spinners[side];
                 self.notify(Notifier::begin_spin);
-                drop(self);
-                let is_miss = spin.expire(now, &mut spinner);
-                self = connection.enter();
-                self.notifier.end_spin();
+                (self, is_miss) = self.spin_unlocked(|| spin.expire(now, &mut spinner));
                 self.spinners[side] = spinner;
                 if is_miss {
                     self.count(|stats| &mut stats.poll_misses);
@@ -168,6 +166,17 @@ impl Guard<'_> {
             }
         }
         self.sleep_until_done(wait, timeout, stopwatch, &mut |engine| call(engine, false))
+    }
+
+    /// Runs `pause` with the lock released, and ends the spin that the notifier has been told of.
+    #[inline(always)]
+    fn spin_unlocked<T>(self, pause: impl FnOnce() -> T) -> (Self, T) {
+        let connection = self.connection();
+        drop(self);
+        let outcome = pause();
+        let mut this = connection.enter();
+        this.notifier.end_spin();
+        (this, outcome)
     }
 
     /// Watches the fabric for a moment with the lock released. True if it showed something.
@@ -185,8 +194,7 @@ impl Guard<'_> {
         };
         let (connection, side) = (self.connection(), usize::from(!wait.is_read()));
         let (version, spinner) = (connection.version.load(Relaxed), self.spinners[side]);
-        drop(self);
-        let misses = match (connection.waiter.get(), &awaited) {
+        let (mut this, misses) = self.spin_unlocked(|| match (connection.waiter.get(), &awaited) {
             (Some(waiter), Some(awaited)) => {
                 if is_streaming && polls > 1 {
                     spinner.give_head_start();
@@ -201,9 +209,7 @@ impl Guard<'_> {
                 (0..4).for_each(|_| hint::spin_loop());
                 Some(1)
             }
-        };
-        let mut this = connection.enter();
-        this.notifier.end_spin();
+        });
         this.spinners[side].adjust_head_start(is_streaming && misses == Some(0));
         (this, misses.is_some())
     }

@@ -220,7 +220,8 @@ impl Acceptor {
         // The loop keeps only the newest handshake, so that silent connectors cannot slow it.
         let driver = if is_leased && !has_connector { Driver::Loop } else { Driver::Background };
         newest.inspect(|handshake| handshake.drive_handshake(driver));
-        has_connector && self.handle.work().is_some_and(|_working| self.answer_connector(Driver::Loop))
+        has_connector
+            && self.handle.work().is_some_and(|_working| self.answer_connector(Driver::Loop))
     }
 
     fn set_leased(&self, queue: &mut Queue, is_leased: bool) {
@@ -230,7 +231,8 @@ impl Acceptor {
         if is_leased {
             queue.shm_ports().for_each(|fd| self.handle.unwatch(fd, Watch::Prompt));
             self.handle.schedule_in(LOOP_LEASE);
-        } else if queue.shm_ports().try_for_each(|fd| self.handle.watch(fd, Watch::Prompt)).is_err() {
+        } else if queue.shm_ports().try_for_each(|fd| self.handle.watch(fd, Watch::Prompt)).is_err()
+        {
             // The timer takes connectors too, and tries again.
             self.set_leased(queue, true);
         }
@@ -268,11 +270,12 @@ impl Acceptor {
                 |handshake| Connection::incoming(handshake, *kind, &self.config, self.this.clone());
             let next = port.poll_incoming();
             port.next_timeout().inspect(|&delay| self.handle.schedule_in(delay));
-            let connection = next.and_then(|next| next.map(begin).transpose()).unwrap_or_else(|error| {
-                tracing::warn!(address = %self.address, %error, "cannot take a connection");
-                self.handle.schedule_in(RETRY);
-                None
-            });
+            let connection =
+                next.and_then(|next| next.map(begin).transpose()).unwrap_or_else(|error| {
+                    tracing::warn!(address = %self.address, %error, "cannot take a connection");
+                    self.handle.schedule_in(RETRY);
+                    None
+                });
             Some((*kind, connection?))
         })?;
         if kind == Kind::Shm && queue.shared.is_none() {

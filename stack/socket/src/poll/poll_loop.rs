@@ -298,7 +298,9 @@ impl<T> PollLoop<T> {
                     entry.source.poll_ready(entry.interest)
                 };
                 if !ready.intersects(entry.interest) {
-                    if spins { entry.source.drive_handshakes(Driver::Loop); }
+                    if spins {
+                        entry.source.drive_handshakes(Driver::Loop);
+                    }
                     return Polled::Idle;
                 }
                 match handler(key, &entry.source, &mut entry.value, ready) {
