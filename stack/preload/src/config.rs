@@ -12,13 +12,11 @@ use sockets_direct::{Builder, RecvPoll, internal};
 
 use crate::log::{self, Level};
 
-const UPGRADE_AFTER: u32 = 100;
-
 pub struct Config {
     pub rules: config::Config,
     pub recv_poll: RecvPoll,
-    /// The calls after which a connection under `upgrade` tries to move.
-    pub upgrade_after: usize,
+    /// The calls after which a connection under `upgrade` tries to move, if the user has chosen.
+    pub upgrade_after: Option<usize>,
     /// The directory in which other network namespaces are met.
     pub meet: Option<PathBuf>,
 }
@@ -65,7 +63,7 @@ impl Config {
             text.parse().inspect_err(complain).ok()
         });
         let meet = internal::meeting_directory().and_then(|path| path::absolute(path).ok());
-        Self { rules, recv_poll, meet, upgrade_after: after.unwrap_or(UPGRADE_AFTER) as usize }
+        Self { rules, recv_poll, meet, upgrade_after: after.map(|calls: u32| calls as usize) }
     }
 }
 

@@ -9,8 +9,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::{Arc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, SocketFlags, UCred};
@@ -303,7 +303,18 @@ impl ShmHandshake {
         stage: Stage,
     ) -> Self {
         let (socket, version) = (Some(socket), Version::FullArenas);
-        Self { socket, local, peer, is_named, proven: None, version, key: None, has_lacked_spare: false, credentials: None, stage }
+        Self {
+            socket,
+            local,
+            peer,
+            is_named,
+            proven: None,
+            version,
+            key: None,
+            has_lacked_spare: false,
+            credentials: None,
+            stage,
+        }
     }
 
     fn socket(&self) -> &OwnedFd {
@@ -364,7 +375,12 @@ impl ShmHandshake {
         self.request(dial, mapping, Some(file.as_fd()))
     }
 
-    fn request(&mut self, dial: Dial, mapping: Mapping, file: Option<BorrowedFd<'_>>) -> io::Result<Step> {
+    fn request(
+        &mut self,
+        dial: Dial,
+        mapping: Mapping,
+        file: Option<BorrowedFd<'_>>,
+    ) -> io::Result<Step> {
         let request = Greeting { key: self.key, ..self.greeting(&dial.private_data) };
         match request.send(self.socket(), file) {
             Err(error) if is_dropped_unread(&error) => return self.dial_again(dial),
@@ -393,7 +409,9 @@ impl ShmHandshake {
             Ok(Some((reply, _))) if reply.version == self.version => {
                 self.establish(mapping, Side::Connector, &dial.config, reply.private_data)
             }
-            Ok(Some(_)) if self.version == Version::SpareMemory => self.request_with_new_memory(dial),
+            Ok(Some(_)) if self.version == Version::SpareMemory => {
+                self.request_with_new_memory(dial)
+            }
             Ok(Some(_)) if self.version == Version::ShortArenas => {
                 Err(file_limit_error(FULL_FILE_LEN, "a shm listener of version 0.1.0"))
             }

@@ -309,7 +309,9 @@ impl Outbox {
     fn wrap_early(&mut self, mapping: &Mapping) {
         self.refresh(mapping);
         let lap_end = self.next.position + self.next.left_in_lap() as u64;
-        if self.next.level < TOP_LEVEL && lap_end + (self.latest_size + LINE) as u64 <= self.free_end() {
+        if self.next.level < TOP_LEVEL
+            && lap_end + (self.latest_size + LINE) as u64 <= self.free_end()
+        {
             self.jump(mapping, self.next.level);
             (self.limit, self.restart_beyond) = (self.free_end(), lap_end + CONVERSATION_SPAN);
         }

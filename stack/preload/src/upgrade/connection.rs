@@ -25,13 +25,13 @@ use super::ends::Ends;
 use super::fork_state::Place;
 use super::rendezvous::{Progress, Rendezvous};
 use super::throttle::{PIECE, SHORT_STREAM, TcpThrottle};
-use super::{Reason, diag, tcp};
+use super::{Reason, diag, tcp, threshold};
 use crate::carrier::{Direction, Events};
 use crate::guard::lock;
 use crate::kernel::{self, borrow};
 use crate::report::{self, Role};
 use crate::socket::Socket;
-use crate::{config, private, signals};
+use crate::{private, signals};
 pub use holders::{Handover, Until, sleep_since};
 pub use passing::take_role;
 
@@ -294,7 +294,7 @@ impl Connection {
         let began = Instant::now();
         let is_worth_waiting = || {
             let is_imminent = lock(&self.state).rendezvous.as_ref().map(|it| it.is_imminent());
-            let timeout = match (is_imminent, config::get().upgrade_after) {
+            let timeout = match (is_imminent, threshold::calls()) {
                 (Some(true), 0) => 50 * RENDEZVOUS_TIMEOUT,
                 (Some(true), _) | (Some(false), 0) => RENDEZVOUS_TIMEOUT,
                 _ => Duration::ZERO,
@@ -478,7 +478,7 @@ impl State {
     }
 
     fn is_due(&self) -> bool {
-        self.activity >= config::get().upgrade_after << self.setbacks
+        self.activity >= threshold::calls() << self.setbacks
             && self.rendezvous.is_none()
             && self.bypass.is_none()
             && !self.has_let_go

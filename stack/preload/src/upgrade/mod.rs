@@ -25,6 +25,7 @@ mod reason;
 mod rendezvous;
 mod rescue;
 mod tcp;
+mod threshold;
 mod throttle;
 mod traffic;
 
@@ -124,7 +125,7 @@ fn start(socket: &Arc<Socket>, fd: RawFd, connection: Arc<Connection>) {
     let ban = check_process().err().filter(|reason| *reason != Reason::ProcessChange);
     if let Some(reason) = socket.needs_kernel().or(ban) {
         connection.pin(reason, Until::Writable);
-    } else if config::get().upgrade_after == 0 {
+    } else if threshold::calls() == 0 {
         connection.move_if_busy(fd);
     }
 }

@@ -20,7 +20,7 @@ macro_rules! reasons {
 }
 
 reasons! {
-    NeverBusy => "it was never busy (that takes 100 reads and writes, or as many as SDP_UPGRADE_AFTER says)",
+    NeverBusy => "it was never busy (that takes 100 reads and writes, 200 while connections end too soon for their moves to pay, or as many as SDP_UPGRADE_AFTER says)",
     NeverConnected => "it was never established: the connect failed or was given up",
     Ending => "it was already ending when it became busy",
     InHandler => "it was busy only inside a signal handler, where no move can begin",

@@ -17,7 +17,7 @@ use crate::kernel::{self, borrow};
 use crate::log::{self, Level};
 use crate::upgrade::fork_state::Pages;
 use crate::upgrade::patience::ANSWER_TIMEOUT;
-use crate::upgrade::{Reason, agent, diag, tcp};
+use crate::upgrade::{Reason, agent, diag, tcp, threshold};
 use crate::{process, signals, threads};
 
 /// How long a `vfork` child waits for the agent to begin the return to TCP. An agent that has not
@@ -281,6 +281,9 @@ impl Connection {
                 return None;
             }
             if closes {
+                if state.rendezvous.is_some() || state.shared.has_moved.load(SeqCst) {
+                    threshold::note_end(state.carried(), state.count_on_sdp().iter().sum());
+                }
                 (state.rendezvous, state.listing) = (None, None);
                 state.bypass.iter_mut().for_each(|bypass| bypass.advance(&state.shared));
             }
