@@ -102,7 +102,8 @@ impl Builder {
         /// How long a call that has to wait spins before it sleeps. `SDP_RECV_POLL`.
         recv_poll: RecvPoll;
         /// How long an event is left to the application's poller or sleeping thread, before the
-        /// background thread handles it and counts a timer rescue. The default is 5 ms.
+        /// background thread handles it and counts a timer rescue. The default is 5 ms. That thread
+        /// may take up to 30 ms to see the event.
         claim_timeout: Duration;
         /// Connections that may wait for `accept`; later ones wait to connect. The default is 128.
         backlog: u32;

@@ -21,7 +21,7 @@ use super::layout::{FULL_FILE_LEN, Side};
 use super::local::require_local;
 use super::mapping::{Mapping, file_limit_error};
 use super::meeting::{self, Addresses, Entry, Key, Verifier};
-use super::spares::{Destination, Label};
+use super::spares::{Destination, Label, new_key};
 use super::{AcceptQueue, ShmQueuePair, Spares};
 use crate::descriptors::place;
 use crate::{Established, Handshake, Listener, QueueConfig, SharedAcceptQueue, Step};
@@ -371,7 +371,7 @@ impl ShmHandshake {
         let (mapping, file) = Mapping::create()?;
         self.version =
             if mapping.has_full_arenas() { Version::FullArenas } else { Version::ShortArenas };
-        self.key = dial.spares().and_then(|_| NonZeroU64::new(fastrand::u64(..)));
+        self.key = dial.spares().and_then(|_| new_key());
         self.request(dial, mapping, Some(file.as_fd()))
     }
 

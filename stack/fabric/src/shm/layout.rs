@@ -1,4 +1,5 @@
-//! Where things are in the shared mapping. Any change here needs a new greeting version.
+//! Where things are in the shared mapping. A change needs a new greeting version, unless it is
+//! a new note whose zero is what an older end means.
 //!
 //! ```text
 //! page 0      for each side: wake word, progress as a receiver, keys, control ring

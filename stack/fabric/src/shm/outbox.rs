@@ -344,6 +344,14 @@ impl Outbox {
         true
     }
 
+    /// Whether the ring has begun a new lap since the last [`trim`](Self::trim), and has no record in
+    /// it. An idle reader does not follow that jump by itself, and so the ring never looks empty.
+    pub fn ends_with_new_jump(&self) -> bool {
+        self.next.level > 0
+            && self.next.left_in_lap() == self.next.ring_size()
+            && self.next.position != self.position_at_last_trim
+    }
+
     /// Returns to the small ring and frees the large ones, if the peer has taken everything and
     /// nothing was sent since the last call. Only their writer frees them, so nothing races.
     pub fn trim(&mut self, mapping: &Mapping) {

@@ -429,6 +429,9 @@ impl QueuePair for ShmQueuePair {
 
     fn trim(&mut self) -> bool {
         if self.stopped.is_none() {
+            if self.outbox.ends_with_new_jump() {
+                self.notify_peer();
+            }
             self.outbox.trim(&self.mapping);
         }
         self.stopped.is_none() && self.is_grown()

@@ -11,11 +11,12 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 
 use rustix::net::UCred;
+use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::layout::Side;
 use super::mapping::Mapping;
 
-/// Each takes 12 KiB of memory, and 8 MiB of addresses.
+/// Each takes 8 MiB of addresses, and 12 KiB of memory unless the peer has used more of the file.
 const MOST_SPARES: usize = 32;
 
 /// Mappings that wait for another connection. They are unmapped when this is dropped, which must
@@ -35,6 +36,17 @@ pub struct Label {
 /// Where a mapping goes when its connection has ended.
 #[derive(Debug)]
 pub struct Destination(pub Weak<Spares>, pub Label);
+
+/// Two files with one key would be mistaken for each other, and a program can seed `fastrand`.
+pub fn new_key() -> Option<NonZeroU64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::NONBLOCK).ok()?;
+    NonZeroU64::new(u64::from_ne_bytes(bytes))
+}
+
+fn is_spare_at_acceptor(mapping: &Mapping) -> bool {
+    mapping.control(Side::Acceptor).notes.0.is_spare.load(Acquire) != 0
+}
 
 impl Destination {
     pub fn keep(self, mapping: Mapping) {
@@ -62,15 +74,16 @@ impl Spares {
     /// For a connector: a mapping that `peer` has finished with too, and its key. It is as new.
     pub(super) fn take_to_offer(&self, peer: UCred) -> Option<(NonZeroU64, Mapping)> {
         let (label, mapping) = self.take(|label, mapping| {
-            (label.side, label.peer) == (Side::Connector, peer)
-                && mapping.control(Side::Acceptor).notes.0.is_spare.load(Acquire) != 0
+            (label.side, label.peer) == (Side::Connector, peer) && is_spare_at_acceptor(mapping)
         })?;
         mapping.clear_first_pages();
         Some((label.key, mapping))
     }
 
-    /// For an acceptor: the mapping that a connector has named.
+    /// For an acceptor: the mapping that a connector has named, and has cleared.
     pub(super) fn take_offered(&self, offered: Label) -> Option<Mapping> {
-        self.take(|label, _| *label == offered).map(|(_, mapping)| mapping)
+        let (_, mapping) =
+            self.take(|label, mapping| *label == offered && !is_spare_at_acceptor(mapping))?;
+        Some(mapping)
     }
 }

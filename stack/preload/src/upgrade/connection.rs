@@ -31,7 +31,7 @@ use crate::guard::lock;
 use crate::kernel::{self, borrow};
 use crate::report::{self, Role};
 use crate::socket::Socket;
-use crate::{private, signals};
+use crate::{config, private, signals};
 pub use holders::{Handover, Until, sleep_since};
 pub use passing::take_role;
 
@@ -294,9 +294,9 @@ impl Connection {
         let began = Instant::now();
         let is_worth_waiting = || {
             let is_imminent = lock(&self.state).rendezvous.as_ref().map(|it| it.is_imminent());
-            let timeout = match (is_imminent, threshold::calls()) {
-                (Some(true), 0) => 50 * RENDEZVOUS_TIMEOUT,
-                (Some(true), _) | (Some(false), 0) => RENDEZVOUS_TIMEOUT,
+            let timeout = match (is_imminent, config::get().upgrade_after) {
+                (Some(true), Some(0)) => 50 * RENDEZVOUS_TIMEOUT,
+                (Some(true), _) | (Some(false), Some(0)) => RENDEZVOUS_TIMEOUT,
                 _ => Duration::ZERO,
             };
             began.elapsed() < timeout
@@ -478,7 +478,8 @@ impl State {
     }
 
     fn is_due(&self) -> bool {
-        self.activity >= threshold::calls() << self.setbacks
+        let carried = self.shared.on_tcp(Direction::In).max(self.shared.on_tcp(Direction::Out));
+        self.activity >= threshold::calls(carried) << self.setbacks
             && self.rendezvous.is_none()
             && self.bypass.is_none()
             && !self.has_let_go

@@ -125,7 +125,7 @@ fn start(socket: &Arc<Socket>, fd: RawFd, connection: Arc<Connection>) {
     let ban = check_process().err().filter(|reason| *reason != Reason::ProcessChange);
     if let Some(reason) = socket.needs_kernel().or(ban) {
         connection.pin(reason, Until::Writable);
-    } else if threshold::calls() == 0 {
+    } else if config::get().upgrade_after == Some(0) {
         connection.move_if_busy(fd);
     }
 }

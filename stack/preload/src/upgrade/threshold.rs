@@ -1,16 +1,15 @@
 //! How busy a connection must be before it offers to move.
 //!
-//! A move takes about as long as 50 calls do on TCP, so it is a loss for a connection that ends
+//! A move takes about as long as 50 to 100 calls do on TCP, so it is a loss for a connection that ends
 //! soon afterwards. A process whose moves keep ending like that waits for twice as many calls.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::throttle::PIECE;
 use crate::config;
 
 const USUAL_CALLS: usize = 100;
-
-/// No more, or a reader would not yet have offered when its writer pauses at the first mebibyte.
 const RAISED_CALLS: usize = 2 * USUAL_CALLS;
 
 const LOSSES_TO_RAISE: u32 = 3;
@@ -18,9 +17,11 @@ const LOSSES_TO_RAISE: u32 = 3;
 /// The moves in a row that have not paid.
 static LOSSES: AtomicU32 = AtomicU32::new(0);
 
+/// The calls for a connection on which TCP has `carried` so much in one direction. The throttle
+/// relies on one piece making both ends busy.
 #[inline]
-pub fn calls() -> usize {
-    let is_raised = || LOSSES.load(Relaxed) >= LOSSES_TO_RAISE;
+pub fn calls(carried: u64) -> usize {
+    let is_raised = || carried < PIECE && LOSSES.load(Relaxed) >= LOSSES_TO_RAISE;
     config::get()
         .upgrade_after
         .unwrap_or_else(|| if is_raised() { RAISED_CALLS } else { USUAL_CALLS })

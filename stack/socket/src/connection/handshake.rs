@@ -245,9 +245,12 @@ impl Connection {
 
     #[cold]
     fn drive_unfinished_handshake(self: &Arc<Self>, driver: Driver) {
-        let Some(_working) = self.handle.work() else { return };
-        let inner = self.enter();
-        if matches!(&inner.stage, Stage::Connecting(dial) if dial.may_pass_to(driver)) {
+        let may_pass = |inner: &Guard| matches!(&inner.stage, Stage::Connecting(dial) if dial.may_pass_to(driver));
+        // A loop tries again in its next pass, but one that is about to sleep has none.
+        if self.lock().is_ok_and(|inner| may_pass(&inner))
+            && let Some(_working) = self.handle.work(driver == Driver::Background)
+            && let Some(inner) = Some(self.enter()).filter(may_pass)
+        {
             self.continue_handshake(inner, driver);
         }
     }

@@ -221,7 +221,7 @@ impl Acceptor {
         let driver = if is_leased && !has_connector { Driver::Loop } else { Driver::Background };
         newest.inspect(|handshake| handshake.drive_handshake(driver));
         has_connector
-            && self.handle.work().is_some_and(|_working| self.answer_connector(Driver::Loop))
+            && self.handle.work(false).is_some_and(|_working| self.answer_connector(Driver::Loop))
     }
 
     fn set_leased(&self, queue: &mut Queue, is_leased: bool) {

@@ -53,6 +53,7 @@ struct Entry<T> {
 impl<T> Entry<T> {
     /// Undoes all that the loop has registered for the source.
     fn detach(&mut self, events: &EventSet) {
+        self.source.drive_handshakes(Driver::Background);
         self.source.disarm(&self.waker);
         if let Source::Fd(fd) = &self.source {
             events.delete(fd);

@@ -165,9 +165,11 @@ impl Handle {
     }
 
     /// Lets the caller do some of the background thread's work: a fork waits until the result is
-    /// dropped. The caller must hold no lock of the stack. `None` for an inherited handler.
-    pub fn work(&self) -> Option<impl Held> {
-        Some(lock(&self.reactor()?.working))
+    /// dropped. The caller must hold no lock of the stack. `None` for an inherited handler, or if
+    /// another thread is at that work and the caller does not wait.
+    pub fn work(&self, waits: bool) -> Option<impl Held> {
+        let working = &self.reactor()?.working;
+        if waits { Some(lock(working)) } else { try_lock(working) }
     }
 
     /// Says that the handler depends on the batched set being read often.

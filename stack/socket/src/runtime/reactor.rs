@@ -19,8 +19,9 @@ use crate::notify::Watch;
 const BATCH_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The time doubles up to this while the application takes every event itself. Each batch preempts
-/// some thread, which costs a server with many processes a fifth of its rate.
-const LONGEST_BATCH_INTERVAL: Duration = Duration::from_millis(40);
+/// some thread, in every process of a server. It is well below the time that a transfer waits for
+/// its reader.
+const LONGEST_BATCH_INTERVAL: Duration = Duration::from_millis(30);
 
 /// How long the memory of `shm` connections is used again, before all of it is given back.
 const SPARES_LIFETIME: Duration = Duration::from_secs(1);
@@ -221,6 +222,9 @@ impl Rounds<'_> {
         }
         let _ = self.sets.wait(Watch::Batched, &mut self.events, Some(Duration::ZERO));
         reactor.dispatch_all(&self.events, Watch::Batched);
+        if self.events.handlers().any(|(_, has_hung_up)| has_hung_up) {
+            reactor.note_batched_work();
+        }
         let goes_on = reactor.has_listener.swap(false, Relaxed)
             || !self.events.is_empty()
             || self.sets.set_batch_wakes(true).is_err();
