@@ -31,6 +31,7 @@ class Peers(Case):
         # A write of less than 1 MiB may fall back from a forced path, as it does under load.
         loads = [
             ("sdp_rr", "-r 300,5000", "transactions", 500),
+            ("sdp_rr", "-r 4096,1500", "transactions", 500),
             ("sdp_rr", "--recv-poll off", "transactions", 500),
             ("sdp_rr", "--connections 8 -b 2", "transactions", 800),
             ("sdp_rr", "--crr", "transactions", 20),

@@ -9,6 +9,7 @@ mod mio_events;
 mod namespaces;
 mod poll_loop;
 mod roce;
+mod short_connections;
 mod statistics;
 mod support;
 mod tokio_beside_tcp;

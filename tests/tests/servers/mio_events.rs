@@ -268,3 +268,14 @@ fn a_program_may_ignore_events_while_it_expects_nothing() {
         poller.settle();
     }
 }
+
+#[test]
+fn a_busy_stream_on_shm_needs_few_notifications() {
+    let (mut near, mut far) = sdp_tests::pair_with(&shm());
+    let mut poller = Poller::of(&mut near, Interest::READABLE);
+    for _ in 0..1000 {
+        far.write_all(b"?").unwrap();
+        assert_eq!(poller.read(&near, &mut [0; 2]).unwrap(), 1);
+    }
+    assert!(far.stats().costs.doorbells < 500, "{}", far.stats().costs.doorbells);
+}

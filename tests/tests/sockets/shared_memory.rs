@@ -13,12 +13,13 @@ use std::task::Wake;
 use std::time::Duration;
 
 use rustix::{fs, net};
+
 use sdp_fabric::{Kind, QueuePair};
 use sdp_proto::Offer;
 use sdp_proto::wire::Mid;
 use sdp_tests::raw::RawPeer;
 use sdp_tests::*;
-use sockets_direct::engine::Engine;
+use sockets_direct::engine::{Engine, Fast};
 use sockets_direct::{Path, Readiness, SdpListener, State};
 
 const VERSION_AT: usize = 6;
@@ -102,6 +103,18 @@ fn memory_that_could_shrink_is_refused() {
     fs::ftruncate(&unsealed, fs::fstat(&sealed).unwrap().st_size as u64).unwrap();
     assert!(greet(&greeting, &unsealed).is_empty());
     assert!(!greet(&greeting, &sealed).is_empty());
+}
+
+#[test]
+fn a_connector_may_name_unknown_memory_only_once() {
+    let (mut greeting, listener) = (overhear(|_| Vec::new()).0, shm().bind("127.0.0.1:0").unwrap());
+    greeting[VERSION_AT] = 3;
+    let (mut socket, mut reply) = (dial(&listener), [0; 1000]);
+    socket.write_all(&greeting).unwrap();
+    assert_eq!(socket.read(&mut reply).unwrap(), greeting.len());
+    assert_eq!(reply[VERSION_AT..][..2], [1, 0], "version 1, and no HelloAck");
+    socket.write_all(&greeting).unwrap();
+    expect_end(socket);
 }
 
 #[test]
@@ -189,6 +202,35 @@ fn a_conversation_uses_the_same_pages_again() {
 }
 
 #[test]
+fn a_ring_is_trimmed_at_whatever_turn_a_conversation_ends() {
+    let bytes = pattern(0, 4096);
+    for turns in 1..10 {
+        let mut mapping = None;
+        let mut ends = raw::engine_pair(Kind::Shm, |link| mapping = Some(mapping_of(link)));
+        for (from, to) in [(0, 1), (1, 0)].repeat(turns) {
+            AsStream(&mut ends[from]).write_all(&bytes).unwrap();
+            // A read of just the message's length looks no further.
+            let mut read = [0; 4096];
+            if !matches!(ends[to].read_fast(&mut read, true), Fast::Done { .. }) {
+                AsStream(&mut ends[to]).read_exact(&mut read).unwrap();
+            }
+            assert!(read[..] == bytes);
+        }
+        for (second, end) in (1..16).zip([0, 1].into_iter().cycle()) {
+            ends[end].tick(Duration::from_secs(second));
+            if rustix::io::ioctl_fionread(ends[end].link().event_fd().unwrap()).unwrap() > 0 {
+                ends[end].link().drain_event_fd();
+                ends[end].progress();
+            }
+        }
+        let first_pages = (12_usize << 10).next_multiple_of(rustix::param::page_size());
+        // A reader that polls its old place brings one page of a freed ring back.
+        let most = first_pages + 2 * rustix::param::page_size();
+        assert!(resident(mapping.unwrap()) <= most, "after {turns} turns");
+    }
+}
+
+#[test]
 fn replies_to_partly_read_requests_lose_no_byte() {
     for seed in 0..20 {
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -218,7 +260,10 @@ impl Read for AsStream<'_> {
 
 impl Write for AsStream<'_> {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.write(bytes)
+        match self.0.write_fast(bytes) {
+            Fast::Done { len, .. } => Ok(len),
+            _ => self.0.write(bytes),
+        }
     }
 
     fn flush(&mut self) -> std::io::Result<()> {

@@ -14,6 +14,7 @@ mod rdma;
 mod released;
 mod rig;
 mod sends;
+mod spares;
 
 macro_rules! cases {
     ($fabric:expr $(, #[$attribute:meta])*;) => {};

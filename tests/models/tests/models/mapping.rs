@@ -68,6 +68,7 @@ fn control() -> Control {
             close_record: 0.into(),
             bytes_consumed: 0.into(),
             has_answered: 0.into(),
+            is_spare: 0.into(),
         }),
     }
 }

@@ -183,6 +183,28 @@ fn a_record_is_overwritten_only_after_it_was_read() {
 }
 
 #[test]
+fn a_conversation_wraps_early_only_over_records_that_were_read() {
+    static WRAPPED: Seen = Seen::new();
+    check_both_ways(2, |(mut sender, mut receiver)| {
+        // The ring grows at the fourth. The seventh is the last within a conversation's span.
+        (0..6).for_each(|_| sender.send(LONG));
+        receiver.take_all();
+        sender.outbox.note_reply(&sender.mapping);
+        let sends = |sender: &mut Sender| {
+            sender.send(900);
+            sender.outbox.wrap_between_turns(&sender.mapping);
+            if sender.outbox.ends_with_new_jump() {
+                WRAPPED.note();
+            }
+            sender.outbox.claim_next(&sender.mapping);
+            sender.send(LONG);
+        };
+        race((sender, receiver), sends, Receiver::take_all);
+    });
+    assert!(WRAPPED.ever());
+}
+
+#[test]
 fn old_payload_is_never_taken_for_a_mark() {
     check_both_ways(3, |(mut sender, mut receiver)| {
         // The first message's words look like the mark of the sixth record, which comes to lie on it.
