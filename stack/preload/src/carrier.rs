@@ -9,6 +9,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use sockets_direct::diag;
+use sockets_direct::internal::BriefSleep;
 
 use crate::guard::{Outcome, Stop};
 use crate::socket::Socket;
@@ -160,6 +161,11 @@ pub trait Carrier: Any + Send + Sync {
     /// Whether events may come soon enough for spinning to pay.
     fn rewards_spinning(&self) -> bool {
         false
+    }
+
+    /// A sleep that input would end, if one is possible and due.
+    fn prepare_brief_sleep(&self) -> Option<BriefSleep> {
+        None
     }
 
     /// A descriptor that becomes readable when armed wakers may be due. After a change, call

@@ -9,6 +9,7 @@ use crate::upgrade::{self, Reason};
 use crate::wait::cancel;
 use crate::{config, guard, process, table, threads};
 
+/// It outlasts a brief sleep, which no parker ends.
 const LEAVING_TIME: Duration = Duration::from_millis(20);
 
 /// Call before a filter is installed. Every connection goes back to TCP for good. Unless the

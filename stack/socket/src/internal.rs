@@ -11,7 +11,7 @@ use crate::listener::SdpListener;
 pub use crate::poller::{Event, EventSet, Inbox, KernelPacer, Key, Pollable, Polled, Poller};
 use crate::runtime::diag;
 pub use crate::runtime::parker::Parker;
-pub use crate::spin::{Deadline, ThreadSpin};
+pub use crate::spin::{BriefSleep, Deadline, ThreadSpin};
 use crate::stream::SdpStream;
 pub use crate::tcp_table::parse_address as parse_tcp_table_address;
 pub use sdp_fabric::{Thread, await_removal};

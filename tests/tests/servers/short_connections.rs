@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::time::Duration;
 
 use sdp_tests::pair_with;
@@ -70,11 +70,11 @@ fn poll_loops_at_both_ends_lose_none() {
                 while !poll.is_empty() {
                     let calls = poll.turn(Some(TIMEOUT), |_, source, &mut byte, _| {
                         let Source::Stream(stream) = source else { unreachable!() };
-                        if std::mem::replace(&mut has_sent[usize::from(byte)], true) {
-                            assert_eq!(stream.bytes().next().unwrap().unwrap(), byte);
+                        if std::mem::replace(&mut has_sent[byte], true) {
+                            expect_pattern(stream, byte, 1, 1);
                             return Next::Remove;
                         }
-                        (&*stream).write_all(&[byte]).unwrap();
+                        (&*stream).write_all(&pattern(byte, 1)).unwrap();
                         Next::Await(Readiness::READ)
                     });
                     assert!(calls.unwrap() > 0);

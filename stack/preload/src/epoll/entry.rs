@@ -67,7 +67,7 @@ impl Entry {
         self.request.is_some() && !self.direct
     }
 
-    fn live_request(&self) -> Option<epoll_event> {
+    pub fn live_request(&self) -> Option<epoll_event> {
         self.request.filter(|_| !self.spent && !self.direct)
     }
 

@@ -26,7 +26,10 @@ pub use shadow::remove_marker;
 use crate::guard::{Outcome, Stop, lock};
 use crate::socket::Socket;
 use crate::table;
-use crate::wait::{Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, pause};
+use crate::wait::{
+    Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, kernel_is_quiet, pause,
+    sleep_briefly,
+};
 
 #[derive(Default)]
 pub struct Epoll {
@@ -223,7 +226,7 @@ impl Epoll {
             }
             self.passed();
         }
-        let mut spin = ThreadSpin::default();
+        let (mut spin, mut may_sleep_briefly) = (ThreadSpin::default(), mask.is_none());
         let mut next = (deadline.is_immediate() && !set.has_busy()).then_some(Ask::Set);
         let outcome = loop {
             let paced = || if kernel_is_due() { Ask::Set } else { Ask::Nothing };
@@ -245,6 +248,19 @@ impl Epoll {
                 set = lock(&self.set);
                 if goes_on {
                     continue;
+                }
+                if std::mem::take(&mut may_sleep_briefly)
+                    && kernel_is_quiet()
+                    && let Some((socket, interest)) = set.only_stream()
+                {
+                    drop(set);
+                    let looks_again = sleep_briefly(&socket, interest, deadline);
+                    // Its last reference would take the set's lock.
+                    drop(socket);
+                    set = lock(&self.set);
+                    if looks_again {
+                        continue;
+                    }
                 }
             }
             next = Some(Ask::Set);

@@ -13,6 +13,7 @@ use sockets_direct::internal::{Event, Key, Polled, Poller};
 use super::entry::Entry;
 use super::shadow::{self, remove_marker};
 use super::{EntryWaker, Epoll, Place, Shared};
+use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
 use crate::socket::Socket;
 use crate::wait::{kernel_is_due, note_kernel};
@@ -62,6 +63,12 @@ impl Set {
 
     pub(super) fn busy_count(&self) -> usize {
         self.poller.busy_count()
+    }
+
+    /// The only socket that the library answers for, if that is busy, and what is asked of it.
+    pub(super) fn only_stream(&mut self) -> Option<(Arc<Socket>, Events)> {
+        let entry = self.poller.only_busy().filter(|_| self.emulated == 1)?;
+        Some((entry.socket.clone(), Events::asked(entry.live_request()?.events)))
     }
 
     /// The key of a socket's entry, and what the program has asked of it.

@@ -11,6 +11,7 @@ use std::time::Instant;
 use sdp_proto::upgrade::Writing;
 use smallvec::SmallVec;
 use sockets_direct::diag;
+use sockets_direct::internal::BriefSleep;
 
 use super::bypass::Bypass;
 use super::connection::{Handover, State, Until, sleep_since};
@@ -251,6 +252,11 @@ impl Carrier for Upgrade {
 
     fn rewards_spinning(&self) -> bool {
         self.0.rewards_spinning()
+    }
+
+    fn prepare_brief_sleep(&self) -> Option<BriefSleep> {
+        let state = lock(self.0.mutex());
+        BriefSleep::prepare(&state.bypass.as_ref().filter(|it| it.reads_from_sdp())?.data.stream)
     }
 
     fn event_fd(&self) -> Option<RawFd> {

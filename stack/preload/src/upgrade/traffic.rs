@@ -133,7 +133,7 @@ impl Bypass {
     }
 
     #[inline(always)]
-    fn reads_from_sdp(&self) -> bool {
+    pub fn reads_from_sdp(&self) -> bool {
         !self.state.is_going_back() && self.state.reading() == Reading::Sdp && !self.is_read_shut
     }
 

@@ -1,9 +1,10 @@
 //! How a call on one socket waits between its tries.
 
+use std::mem;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use super::{Deadline, ThreadSpin, cancel, pause, poll};
+use super::{Deadline, ThreadSpin, cancel, pause, poll, sleep_briefly};
 use crate::carrier::Direction;
 use crate::guard::{AGAIN, Outcome, Stop};
 use crate::signals::{self, Caught};
@@ -18,6 +19,7 @@ pub struct Blocked<'a> {
     /// Known once the socket has been found to be a blocking one.
     spins: Option<bool>,
     spin: ThreadSpin,
+    may_sleep_briefly: bool,
 }
 
 impl<'a> Blocked<'a> {
@@ -28,12 +30,20 @@ impl<'a> Blocked<'a> {
         direction: Direction,
         has_progressed: bool,
     ) -> Self {
-        Self { socket, fd, direction, has_progressed, spins: None, spin: ThreadSpin::default() }
+        Self {
+            socket,
+            fd,
+            direction,
+            has_progressed,
+            spins: None,
+            spin: ThreadSpin::default(),
+            may_sleep_briefly: true,
+        }
     }
 
     #[inline]
     pub fn progressed(&mut self) {
-        self.has_progressed = true;
+        (self.has_progressed, self.may_sleep_briefly) = (true, true);
         self.spin.succeed();
     }
 
@@ -61,6 +71,11 @@ impl<'a> Blocked<'a> {
         cancel::check()?;
         let deadline = deadline.get_or_insert_with(from_kernel);
         if self.spins == Some(true) && pause(&mut self.spin, 1, deadline) {
+            return Ok(());
+        }
+        if mem::take(&mut self.may_sleep_briefly)
+            && sleep_briefly(socket, direction.events(), deadline)
+        {
             return Ok(());
         }
         if deadline.has_passed() {

@@ -18,8 +18,10 @@ use sockets_direct::internal::{KernelPacer, Parker};
 pub use blocked::Blocked;
 pub use sockets_direct::internal::{Deadline, ThreadSpin};
 
+use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
 use crate::signals::{self, Caught};
+use crate::socket::Socket;
 use crate::{config, private, process};
 
 /// Ends a `poll` or its like for a signal, whatever SA_RESTART says, or for a cancellation.
@@ -109,6 +111,29 @@ thread_local! {
 pub fn pause(spin: &mut ThreadSpin, streams: usize, deadline: &mut Deadline) -> bool {
     let count_wait = || WAITS_SINCE_SEND.replace(WAITS_SINCE_SEND.get().saturating_add(1));
     spin.pause(config::get().recv_poll, streams, deadline, count_wait)
+}
+
+/// For a wait whose only stream is `socket`: sleeps for a moment on that alone, if that is worth it.
+/// True if the caller should look again.
+pub fn sleep_briefly(socket: &Socket, interest: Events, deadline: &mut Deadline) -> bool {
+    // Before a seccomp filter is installed, only threads with a parker get time to leave.
+    if !interest.is_only_input() || !cancel::has_parker() || deadline.has_passed() {
+        return false;
+    }
+    let sleep = socket.carried(|carrier| {
+        let sleep = carrier.prepare_brief_sleep().ok_or(Stop::Kernel)?;
+        Ok((!carrier.poll(socket, interest).intersects(interest)).then_some(sleep))
+    });
+    let Ok(sleep) = sleep else { return false };
+    if let Some(sleep) = sleep.filter(|_| signals::caught(None) == Caught::Nothing) {
+        sleep.sleep(deadline.left());
+    }
+    true
+}
+
+/// Whether a brief sleep is unlikely to hide an event of the kernel's descriptors.
+pub fn kernel_is_quiet() -> bool {
+    PACER.get().is_quiet()
 }
 
 /// This thread awaits a reply rather than a stream, so its next spin gives the peer no head start.

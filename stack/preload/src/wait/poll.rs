@@ -7,7 +7,10 @@ use std::time::Duration;
 use libc::{pollfd, sigset_t};
 use smallvec::SmallVec;
 
-use super::{Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, note_kernel, pause};
+use super::{
+    Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, kernel_is_quiet, note_kernel,
+    pause, sleep_briefly,
+};
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
 use crate::signals;
@@ -111,6 +114,7 @@ pub fn poll(
     call: &mut Call,
 ) -> Outcome<usize> {
     let (mut spin, mut is_first) = (ThreadSpin::default(), true);
+    let mut may_sleep_briefly = mask.is_none();
     loop {
         let Look { mut ready, needs_kernel, spinning, any_carried } =
             look(fds, std::mem::take(&mut is_first));
@@ -130,7 +134,11 @@ pub fn poll(
                 ask_kernel(fds, mask.filter(|_| ready == 0))?;
                 ready = count_ready(fds);
             }
-        } else {
+        } else if !(std::mem::take(&mut may_sleep_briefly)
+            && (!needs_kernel || kernel_is_quiet())
+            && only_stream(fds)
+                .is_some_and(|(socket, interest)| sleep_briefly(&socket, interest, deadline)))
+        {
             let timeout = deadline.left();
             if timeout != Some(Duration::ZERO) {
                 sleep(fds, table::socket, timeout, mask)?;
@@ -148,6 +156,13 @@ pub fn poll(
         }
         check_interruptions(mask)?;
     }
+}
+
+/// The socket whose events are not all the kernel's, if there is just one.
+fn only_stream(fds: &[pollfd]) -> Option<(Arc<Socket>, Events)> {
+    let sockets = fds.iter().filter_map(|entry| Some((table::socket(entry.fd)?, interest(entry))));
+    let mut streams = sockets.filter(|(socket, _)| !socket.kernel_events().is_all());
+    streams.next().filter(|_| streams.next().is_none())
 }
 
 /// Sleeps until `events` may be ready, and gives those that are. It holds on to the socket, whatever

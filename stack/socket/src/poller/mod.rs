@@ -101,6 +101,12 @@ impl<T> Poller<T> {
         self.busy.len()
     }
 
+    /// The busy source, if there is just one.
+    pub fn only_busy(&mut self) -> Option<&mut T> {
+        let [key] = self.busy[..] else { return None };
+        self.get_mut(key)
+    }
+
     /// The key that the next `insert` will give its source.
     pub fn next_key(&self) -> Key {
         Key { index: self.slots.vacant_key() as u32, generation: self.generation.wrapping_add(1) }

@@ -35,6 +35,12 @@ impl KernelPacer {
         self.due.is_none_or(|due| now() >= due)
     }
 
+    /// Whether the kernel has had no event for so long that it is asked as rarely as ever.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.empty_answers == Some(MOST_QUIET_STEPS)
+    }
+
     /// The kernel has just answered.
     #[inline]
     pub fn note_answer(&mut self, had_events: bool, now: impl FnOnce() -> Instant) {

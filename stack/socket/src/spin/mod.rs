@@ -3,6 +3,7 @@
 //! A [`Spinner`] remembers how earlier spins ended, and gives each new [`Spin`] its budget. The
 //! caller does the polling and the sleeping.
 
+mod brief_sleep;
 mod deadline;
 mod quota;
 mod tries;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use std::{hint, io, mem};
 
 use crate::settings::RecvPoll;
+pub use brief_sleep::BriefSleep;
 pub use deadline::Deadline;
 pub(crate) use deadline::Stopwatch;
 use tries::Tries;
