@@ -27,8 +27,8 @@ use crate::guard::{Outcome, Stop, lock};
 use crate::socket::Socket;
 use crate::table;
 use crate::wait::{
-    Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, kernel_is_quiet, pause,
-    sleep_briefly,
+    BriefSleep, Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, kernel_is_quiet,
+    pause,
 };
 
 #[derive(Default)]
@@ -154,6 +154,7 @@ impl Epoll {
             rerouted: AtomicBool::new(false),
         };
         let outcome = set.control(self.place(own_fd), operation, (socket, fd), request, waker);
+        set.brief_sleep.clone().into_iter().for_each(BriefSleep::wake);
         self.leave(set, own_fd);
         outcome
     }
@@ -249,18 +250,19 @@ impl Epoll {
                 if goes_on {
                     continue;
                 }
+                may_sleep_briefly &= set.has_one_stream() && kernel_is_quiet();
+                if may_sleep_briefly && ask == Ask::Nothing {
+                    next = Some(Ask::Set);
+                    continue;
+                }
                 if std::mem::take(&mut may_sleep_briefly)
-                    && kernel_is_quiet()
-                    && let Some((socket, interest)) = set.only_stream()
+                    && let Some(sleep) = set.begin_brief_sleep(deadline)
                 {
                     drop(set);
-                    let looks_again = sleep_briefly(&socket, interest, deadline);
-                    // Its last reference would take the set's lock.
-                    drop(socket);
+                    sleep.sleep(deadline.left());
                     set = lock(&self.set);
-                    if looks_again {
-                        continue;
-                    }
+                    set.brief_sleep = None;
+                    continue;
                 }
             }
             next = Some(Ask::Set);

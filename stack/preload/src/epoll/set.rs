@@ -16,7 +16,7 @@ use super::{EntryWaker, Epoll, Place, Shared};
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
 use crate::socket::Socket;
-use crate::wait::{kernel_is_due, note_kernel};
+use crate::wait::{BriefSleep, Deadline, kernel_is_due, note_kernel, prepare_brief_sleep};
 
 /// Rounds after which an idle entry is armed. By then, polling it has cost a few wake-ups.
 const COOLING_ROUNDS: u64 = 1024;
@@ -43,12 +43,21 @@ pub struct Set {
     pub(super) is_exposed: bool,
     /// The epoll sets that are members of this one.
     pub(super) members: Vec<(RawFd, Weak<Epoll>)>,
+    /// The sleep that a thread is making on the set's only stream. A change to the set must end it.
+    pub(super) brief_sleep: Option<BriefSleep>,
 }
 
 impl Default for Set {
     fn default() -> Self {
         let poller = Poller::new(COOLING_ROUNDS);
-        Self { poller, keys: Vec::new(), emulated: 0, is_exposed: false, members: Vec::new() }
+        Self {
+            poller,
+            keys: Vec::new(),
+            emulated: 0,
+            is_exposed: false,
+            members: Vec::new(),
+            brief_sleep: None,
+        }
     }
 }
 
@@ -65,10 +74,16 @@ impl Set {
         self.poller.busy_count()
     }
 
-    /// The only socket that the library answers for, if that is busy, and what is asked of it.
-    pub(super) fn only_stream(&mut self) -> Option<(Arc<Socket>, Events)> {
-        let entry = self.poller.only_busy().filter(|_| self.emulated == 1)?;
-        Some((entry.socket.clone(), Events::asked(entry.live_request()?.events)))
+    pub(super) fn has_one_stream(&self) -> bool {
+        self.emulated == 1
+    }
+
+    /// For a set with one stream. Only one thread at a time sleeps in this way.
+    pub(super) fn begin_brief_sleep(&mut self, deadline: &mut Deadline) -> Option<BriefSleep> {
+        let entry = self.poller.only_busy().filter(|_| self.brief_sleep.is_none())?;
+        let interest = Events::asked(entry.live_request()?.events);
+        self.brief_sleep = prepare_brief_sleep(&entry.socket, interest, deadline);
+        self.brief_sleep.clone()
     }
 
     /// The key of a socket's entry, and what the program has asked of it.
@@ -238,6 +253,7 @@ impl Set {
     }
 
     pub(super) fn forked(&mut self, shared: &Shared) {
+        self.brief_sleep = None;
         if self.is_exposed {
             shared.inbox.flag.park();
         }

@@ -4,7 +4,7 @@ use std::mem;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use super::{Deadline, ThreadSpin, cancel, pause, poll, sleep_briefly};
+use super::{Deadline, ThreadSpin, cancel, pause, poll, prepare_brief_sleep};
 use crate::carrier::Direction;
 use crate::guard::{AGAIN, Outcome, Stop};
 use crate::signals::{self, Caught};
@@ -74,8 +74,9 @@ impl<'a> Blocked<'a> {
             return Ok(());
         }
         if mem::take(&mut self.may_sleep_briefly)
-            && sleep_briefly(socket, direction.events(), deadline)
+            && let Some(sleep) = prepare_brief_sleep(socket, direction.events(), deadline)
         {
+            sleep.sleep(deadline.left());
             return Ok(());
         }
         if deadline.has_passed() {

@@ -16,7 +16,7 @@ use rustix::process::{Resource, getrlimit};
 use sockets_direct::internal::{KernelPacer, Parker};
 
 pub use blocked::Blocked;
-pub use sockets_direct::internal::{Deadline, ThreadSpin};
+pub use sockets_direct::internal::{BriefSleep, Deadline, ThreadSpin};
 
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
@@ -113,22 +113,21 @@ pub fn pause(spin: &mut ThreadSpin, streams: usize, deadline: &mut Deadline) -> 
     spin.pause(config::get().recv_poll, streams, deadline, count_wait)
 }
 
-/// For a wait whose only stream is `socket`: sleeps for a moment on that alone, if that is worth it.
-/// True if the caller should look again.
-pub fn sleep_briefly(socket: &Socket, interest: Events, deadline: &mut Deadline) -> bool {
+/// For a wait whose only stream is `socket`: a sleep on that alone, if that is worth making.
+pub fn prepare_brief_sleep(
+    socket: &Socket,
+    interest: Events,
+    deadline: &mut Deadline,
+) -> Option<BriefSleep> {
     // Before a seccomp filter is installed, only threads with a parker get time to leave.
     if !interest.is_only_input() || !cancel::has_parker() || deadline.has_passed() {
-        return false;
+        return None;
     }
     let sleep = socket.carried(|carrier| {
-        let sleep = carrier.prepare_brief_sleep().ok_or(Stop::Kernel)?;
-        Ok((!carrier.poll(socket, interest).intersects(interest)).then_some(sleep))
+        let is_idle = |_: &_| !carrier.poll(socket, interest).intersects(interest);
+        Ok(carrier.prepare_brief_sleep().filter(is_idle))
     });
-    let Ok(sleep) = sleep else { return false };
-    if let Some(sleep) = sleep.filter(|_| signals::caught(None) == Caught::Nothing) {
-        sleep.sleep(deadline.left());
-    }
-    true
+    sleep.ok()?.filter(|_| signals::caught(None) == Caught::Nothing)
 }
 
 /// Whether a brief sleep is unlikely to hide an event of the kernel's descriptors.

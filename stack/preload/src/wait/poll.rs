@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{
     Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, kernel_is_quiet, note_kernel,
-    pause, sleep_briefly,
+    pause, prepare_brief_sleep,
 };
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
@@ -134,11 +134,19 @@ pub fn poll(
                 ask_kernel(fds, mask.filter(|_| ready == 0))?;
                 ready = count_ready(fds);
             }
-        } else if !(std::mem::take(&mut may_sleep_briefly)
+        } else if std::mem::take(&mut may_sleep_briefly)
             && (!needs_kernel || kernel_is_quiet())
-            && only_stream(fds)
-                .is_some_and(|(socket, interest)| sleep_briefly(&socket, interest, deadline)))
+            && let Some((socket, interest)) = only_stream(fds)
+            && let Some(sleep) = prepare_brief_sleep(&socket, interest, deadline)
         {
+            if needs_kernel {
+                ask_kernel(fds, None)?;
+                ready = count_ready(fds);
+            }
+            if ready == 0 {
+                sleep.sleep(deadline.left());
+            }
+        } else {
             let timeout = deadline.left();
             if timeout != Some(Duration::ZERO) {
                 sleep(fds, table::socket, timeout, mask)?;

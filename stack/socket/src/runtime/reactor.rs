@@ -19,8 +19,7 @@ use crate::notify::Watch;
 const BATCH_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The time doubles up to this while the application takes every event itself. Each batch preempts
-/// some thread, in every process of a server. It is well below the time that a transfer waits for
-/// its reader.
+/// some thread, in every process of a server.
 const LONGEST_BATCH_INTERVAL: Duration = Duration::from_millis(30);
 
 /// How long the memory of `shm` connections is used again, before all of it is given back.

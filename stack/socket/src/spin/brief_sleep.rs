@@ -2,7 +2,7 @@
 //!
 //! To sleep among descriptors takes a byte on the event socket, and two more system calls to find
 //! and drain it. The stream's futex takes one call at each end. But nothing else can end that sleep,
-//! so it has a limit, and is made only while such sleeps have been short.
+//! so it has a limit, and is tried less and less often unless such sleeps are short.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -31,13 +31,22 @@ fn with_tries<T>(access: impl FnOnce(&mut Tries<4, 12>) -> T) -> T {
 }
 
 /// A sleep that the peer's next message ends.
+#[derive(Clone)]
 pub struct BriefSleep(Waiter, Armed);
 
 impl BriefSleep {
     /// Asks the peer for a wake-up, if such a sleep is due. The caller then polls once more.
     pub fn prepare(stream: &SdpStream) -> Option<Self> {
-        let waiter = stream.connection().waiter.get().filter(|_| with_tries(Tries::take))?;
-        Some(Self(waiter.clone(), waiter.arm(false)))
+        let connection = stream.connection();
+        let waiter = connection.waiter.get().filter(|_| with_tries(Tries::take))?;
+        // Owed work needs events that this does not ask for.
+        let is_at_rest = connection.call(|engine| !engine.owes()).ok()?;
+        is_at_rest.then(|| Self(waiter.clone(), waiter.arm(false)))
+    }
+
+    /// Ends the sleep of this one's clone, even if that has yet to begin.
+    pub fn wake(self) {
+        self.0.wake();
     }
 
     /// A signal ends it too.
