@@ -47,6 +47,13 @@ class OneStream(unittest.TestCase):
             Background(lambda fd: (time.sleep(0.001), os.write(fd, b".")), writer)
             self.assertEqual(poller.poll(timeout), [(reader, select.POLLIN)])
 
+    def test_a_change_to_the_set_by_another_thread(self):
+        with select.epoll() as poller:
+            poller.register(self.sock, select.POLLIN)
+            self.converse(lambda: poller.poll(TIMEOUT))
+            Background(lambda: (time.sleep(0.001), poller.modify(self.sock, select.POLLOUT)))
+            self.assertEqual(poller.poll(TIMEOUT), [(self.sock.fileno(), select.POLLOUT)])
+
     def test_a_shutdown_by_another_thread(self):
         self.converse()
         Background(lambda: (time.sleep(0.001), self.sock.shutdown(socket.SHUT_RD)))

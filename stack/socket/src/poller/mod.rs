@@ -20,6 +20,11 @@ pub use pacer::KernelPacer;
 /// A message is fetched from the peer's cache while this many sources before it are served.
 const PREFETCH_AHEAD: usize = 3;
 
+/// A prefetch stalls until its page has been translated, so they are issued in batches once the busy
+/// sources have more pages than the TLB holds. Among fewer, a batch would come before the messages.
+const PREFETCH_BATCH: usize = 1 << 3;
+const BATCHED_FROM: usize = 512;
+
 /// Cooling must outlast a round in which every source has to be woken. Otherwise thousands of active
 /// sources that were armed once would be armed again and again, at two system calls a message.
 const SOURCES_PER_COOLING: usize = 512;
@@ -166,6 +171,7 @@ impl<T> Poller<T> {
         let mut skipped = mem::take(&mut self.resume_at).min(self.busy.len());
         let (mut count, mut index) = (0, skipped);
         let cooling = self.cooling * (1 + self.slots.len() / SOURCES_PER_COOLING) as u64;
+        let batch = if self.busy.len() < BATCHED_FROM { 1 } else { PREFETCH_BATCH };
         loop {
             let Some(&key) = self.busy.get(index) else {
                 if skipped == 0 {
@@ -179,10 +185,10 @@ impl<T> Poller<T> {
                 self.resume_at = index;
                 return count;
             }
-            if let Some(&later) = self.busy.get(index + PREFETCH_AHEAD)
-                && let Some(later) = slot_of(&mut self.slots, later)
-            {
-                later.source.prefetch();
+            if index & (batch - 1) == 0 {
+                for &later in self.busy.iter().skip(index + PREFETCH_AHEAD).take(batch) {
+                    slot_of(&mut self.slots, later).inspect(|later| later.source.prefetch());
+                }
             }
             let stays = match slot_of(&mut self.slots, key) {
                 None => false,
