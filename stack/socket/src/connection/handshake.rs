@@ -245,7 +245,10 @@ impl Connection {
 
     #[cold]
     fn drive_unfinished_handshake(self: &Arc<Self>, driver: Driver) {
-        let may_pass = |inner: &Guard| matches!(&inner.stage, Stage::Connecting(dial) if dial.may_pass_to(driver));
+        let may_pass = |inner: &Guard| match &inner.stage {
+            Stage::Connecting(dial) => dial.may_pass_to(driver),
+            _ => false,
+        };
         // A loop tries again in its next pass, but one that is about to sleep has none.
         if self.lock().is_ok_and(|inner| may_pass(&inner))
             && let Some(_working) = self.handle.work(driver == Driver::Background)

@@ -155,9 +155,9 @@ impl Guard<'_> {
                     break;
                 }
                 // It may yield, to a thread that wants the lock.
-                let (mut spinner, is_miss);
-                spinner = self.spinners[side];
+                let mut spinner = self.spinners[side];
                 self.notify(Notifier::begin_spin);
+                let is_miss;
                 (self, is_miss) = self.spin_unlocked(|| spin.expire(now, &mut spinner));
                 self.spinners[side] = spinner;
                 if is_miss {

@@ -198,13 +198,15 @@ impl Acceptor {
 
     /// While connectors follow each other closely, a poll loop answers them itself.
     pub fn drive_handshakes(&self, driver: Driver) {
-        (0..BATCH).all(|_| self.drive_once(driver));
+        if !self.handle.is_inherited() {
+            (0..BATCH).all(|_| self.drive_once(driver));
+        }
     }
 
     /// True if it has answered a connector.
     fn drive_once(&self, driver: Driver) -> bool {
         let mut queue = lock(&self.queue);
-        if queue.latest_connector.is_none() || self.handle.is_inherited() {
+        if queue.latest_connector.is_none() {
             return false;
         }
         let is_over = |latest: &mut Duration| runtime::now() - *latest > NEXT_CONNECTOR_WITHIN;
