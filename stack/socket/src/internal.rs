@@ -96,3 +96,11 @@ pub fn set_bytes_consumed(stream: &SdpStream, count: u64) {
 pub fn peer_bytes_consumed(stream: &SdpStream) -> Option<u64> {
     stream.connection().waiter.get().map(|waiter| waiter.peer_bytes_consumed())
 }
+
+/// On `shm`, a sleep that input would end, if one is due. The caller then polls once more.
+pub fn prepare_brief_sleep(stream: &SdpStream) -> Option<BriefSleep> {
+    let connection = stream.connection();
+    // Owed work needs events that such a sleep does not ask for.
+    let is_at_rest = || connection.call(|engine| !engine.owes()).unwrap_or(false);
+    BriefSleep::prepare(connection.waiter.get()?, is_at_rest)
+}

@@ -47,7 +47,9 @@ fn dial(listener: &SdpListener) -> UnixStream {
 fn overhear(reply: fn(&[u8]) -> Vec<u8>) -> (Vec<u8>, OwnedFd, std::io::Error) {
     let (socket, port) = hold_port();
     net::listen(&socket, 1).unwrap();
-    let connecting = start(move || shm().connect(("127.0.0.1", port)).unwrap_err());
+    // Any other connector could name memory that this process has kept from another test.
+    let connecting =
+        start(move || shm().inheritable(true).connect(("127.0.0.1", port)).unwrap_err());
     let mut socket = UnixListener::from(socket).accept().unwrap().0;
     let (mut greeting, mut space) = (vec![0; 1000], [MaybeUninit::uninit(); 64]);
     let mut control = net::RecvAncillaryBuffer::new(&mut space);

@@ -11,7 +11,7 @@ use std::time::Instant;
 use sdp_proto::upgrade::Writing;
 use smallvec::SmallVec;
 use sockets_direct::diag;
-use sockets_direct::internal::BriefSleep;
+use sockets_direct::internal::{self, BriefSleep};
 
 use super::bypass::Bypass;
 use super::connection::{Handover, State, Until, sleep_since};
@@ -256,7 +256,9 @@ impl Carrier for Upgrade {
 
     fn prepare_brief_sleep(&self) -> Option<BriefSleep> {
         let state = lock(self.0.mutex());
-        BriefSleep::prepare(&state.bypass.as_ref().filter(|it| it.reads_from_sdp())?.data.stream)
+        internal::prepare_brief_sleep(
+            &state.bypass.as_ref().filter(|it| it.reads_from_sdp())?.data.stream,
+        )
     }
 
     fn event_fd(&self) -> Option<RawFd> {

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use sdp_fabric::{Armed, Waiter};
 
 use super::tries::Tries;
-use crate::stream::SdpStream;
 
 /// It is longer than the kernel's tick. A shorter one would reprogram the timer hardware for each
 /// sleep, which in a virtual machine costs more than half of what the futex saves.
@@ -35,13 +34,9 @@ fn with_tries<T>(access: impl FnOnce(&mut Tries<4, 12>) -> T) -> T {
 pub struct BriefSleep(Waiter, Armed);
 
 impl BriefSleep {
-    /// Asks the peer for a wake-up, if such a sleep is due. The caller then polls once more.
-    pub fn prepare(stream: &SdpStream) -> Option<Self> {
-        let connection = stream.connection();
-        let waiter = connection.waiter.get().filter(|_| with_tries(Tries::take))?;
-        // Owed work needs events that this does not ask for.
-        let is_at_rest = connection.call(|engine| !engine.owes()).ok()?;
-        is_at_rest.then(|| Self(waiter.clone(), waiter.arm(false)))
+    /// Asks the peer for a wake-up, if such a sleep is due.
+    pub(crate) fn prepare(waiter: &Waiter, is_at_rest: impl FnOnce() -> bool) -> Option<Self> {
+        (with_tries(Tries::take) && is_at_rest()).then(|| Self(waiter.clone(), waiter.arm(false)))
     }
 
     /// Ends the sleep of this one's clone, even if that has yet to begin.
