@@ -313,7 +313,8 @@ impl Bypass {
                     // Its error may be spent. Without a shutdown, reads then fail with ENOTCONN.
                     let _ = rustix::net::connect_unspec(self.tcp());
                 }
-                if is_quiet {
+                // The new connection must not take writes that the old one would have refused.
+                if is_quiet || is_known {
                     let _ = tcp::shut_down(self.tcp(), Shutdown::Write);
                 }
                 self.state.rescued();
