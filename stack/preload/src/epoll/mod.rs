@@ -308,6 +308,6 @@ impl Epoll {
     pub fn forked(&self) {
         self.shared.inbox.flag.reset();
         self.shared.shadow.store(None);
-        lock(&self.set).forked(&self.shared);
+        lock(&self.set).forked();
     }
 }

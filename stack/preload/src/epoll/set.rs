@@ -12,7 +12,7 @@ use sockets_direct::internal::{Event, Key, Polled, Poller};
 
 use super::entry::Entry;
 use super::shadow::{self, remove_marker};
-use super::{EntryWaker, Epoll, Place, Shared};
+use super::{EntryWaker, Epoll, Place};
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
 use crate::socket::Socket;
@@ -252,11 +252,10 @@ impl Set {
         self.emulated = 0;
     }
 
-    pub(super) fn forked(&mut self, shared: &Shared) {
-        self.brief_sleep = None;
-        if self.is_exposed {
-            shared.inbox.flag.park();
-        }
+    /// The child shares the program's set with its parent, to whom the child's shadow would be an event
+    /// that never ends. So the child is no sleeper, and makes no shadow, until it uses the set itself.
+    pub(super) fn forked(&mut self) {
+        (self.is_exposed, self.brief_sleep) = (false, None);
         for (_, entry) in self.poller.iter_mut() {
             entry.forked();
             entry.waker.rerouted.store(true, SeqCst);
