@@ -10,7 +10,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use rustix::net::sockopt;
-use sdp_proto::upgrade::{Breach, Duty, MAX_RETURNED, Move, Reading, Signal};
+use sdp_proto::upgrade::{Breach, Duty, MAX_RETURNED, Move, Reading, Signal, Writing};
 use sockets_direct::{Readiness, SdpStream, internal};
 
 use super::agent::Need;
@@ -453,6 +453,11 @@ impl Bypass {
     pub fn say_goodbye(&mut self) {
         // Now, so that the peer's writer finds the error when it finds the streams gone.
         if self.closed_with_unread_input() {
+            // The FIN of an earlier half-close is still due, and decides the error that the peer gets.
+            let is_intact = !self.state.is_reset_due() && !self.state.is_going_back();
+            if is_intact && self.state.writing() == Writing::Shut {
+                let _ = tcp::shut_down(self.tcp(), Shutdown::Write);
+            }
             tcp::reset(self.tcp());
         } else if self.has_unread_input() {
             // It came after the close, so the FIN goes first.
