@@ -179,8 +179,7 @@ fn all_talk_with_a_descriptor_each(count: usize) {
             let now = [&server, &client].map(|end| descriptors(end.pid()));
             assert_eq!(now, before.map(|before| before + count));
         }
-        let listed = sockets_direct::diag::processes(&[server.pid()]).unwrap().remove(0);
-        assert_eq!(listed.sockets.len(), count + 2);
+        assert_eq!(sockets_of(server.pid()).len(), count + 2);
         eventually(|| is_at_rest(server.pid()) && is_at_rest(client.pid()));
         drop(client);
         return eventually(|| descriptors(server.pid()) < before[0]);

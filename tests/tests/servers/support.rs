@@ -135,9 +135,14 @@ pub fn is_background_at_rest() -> bool {
 }
 
 pub fn own_sockets() -> Vec<sockets_direct::diag::Socket> {
+    sockets_of(std::process::id())
+}
+
+/// On a loaded machine, a process may not answer in time at first.
+pub fn sockets_of(pid: u32) -> Vec<sockets_direct::diag::Socket> {
     let mut answer = None;
     eventually(|| {
-        answer = sockets_direct::diag::processes(&[std::process::id()]).unwrap().pop();
+        answer = sockets_direct::diag::processes(&[pid]).unwrap().pop();
         answer.as_ref().is_some_and(|process| process.is_complete)
     });
     answer.unwrap().sockets
