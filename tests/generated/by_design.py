@@ -42,6 +42,11 @@ def forbids(state: State, step: Step) -> bool:
     process, end = state.actors[step.actor].process, end_of(step)
     if awaits_stopped_holder(state, step):
         return True
+    if step.verb in ("chat", "urgent") and step.number("peer") in state.actors:
+        # Another actor plays the other end, and may be such a holder too.
+        answer = Step(step.number("peer"), step.verb, step.arguments).but(s=end ^ 1)
+        if awaits_stopped_holder(state, answer):
+            return True
     if step.verb == "kill":
         # Unread bytes die with the process that moved the connection, which is then reset.
         # And its other holders cannot learn what becomes of the bytes that it has written.
