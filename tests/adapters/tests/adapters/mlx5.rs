@@ -50,7 +50,7 @@ fn relaxed_ordering_can_be_switched_off() {
 
 /// Whether the first listener warns of forks, and whether `sdp info` asks for a later kernel.
 fn fork_warnings() -> [bool; 2] {
-    [with_warnings(|| listen(&verbs())).1.contains("fork"), info().contains("5.9")]
+    [with_warnings(|| listen(&verbs())).1.contains("fork"), info().contains("Linux 5.9")]
 }
 
 #[test]
