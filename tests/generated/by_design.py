@@ -10,7 +10,7 @@ Programs keep clear of these, and of nothing else. Four need no rule here:
 """
 
 from program import Step
-from state import State, end_of
+from state import Process, State, end_of
 
 OUTSIDE_THE_LIBRARY = {"fread", "syscall", "unseen"}
 PROCESS_WIDE = {"spawn", "exec", "daemon", "sandbox"}
@@ -21,15 +21,25 @@ def may_have_unread(state: State, end: int) -> bool:
     return state.ends[end].unread > 0 or state.is_chatting(end)
 
 
+def possible_movers(state: State, end: int) -> set[Process]:
+    """A close returns before the library has finished with it."""
+    return state.holders(end) | set(state.ends[end].closers)
+
+
+def is_stopped(state: State, end: int) -> bool:
+    return any(process.is_stopped for process in possible_movers(state, end))
+
+
 def awaits_stopped_peer(state: State, end: int) -> bool:
     """Only the sender can put unread bytes back on TCP."""
-    return may_have_unread(state, end) and any(p.is_stopped for p in state.holders(end ^ 1))
+    return may_have_unread(state, end) and is_stopped(state, end ^ 1)
 
 
 def awaits_stopped_holder(state: State, step: Step) -> bool:
     """Only the process that moved a connection can give it back to TCP for the others."""
     process = state.actors[step.actor].process
-    others = {end: state.holders(end) - {process} for end in process.ends()}
+    ends = {end for end in state.ends if process in possible_movers(state, end)}
+    others = {end: possible_movers(state, end) - {process} for end in ends}
     if step.verb == "stop":
         calls = ((end_of(call), state.actors[call.actor].process) for call in state.blocked())
         return any(caller in others.get(end, ()) for end, caller in calls)
@@ -57,11 +67,14 @@ def forbids(state: State, step: Step) -> bool:
         return any(awaits_stopped_peer(state, e) for e in process.ends())
     if end not in state.ends:
         return False
+    if step.verb == "refused" and state.ends[end ^ 1].is_closed and is_stopped(state, end ^ 1):
+        # The peer's socket takes writes until its close is finished.
+        return True
     if step.word("how") == "recvmmsg" and may_lack_poll_error(state, end):
         return True
     if step.word("how") == "unseen":
         # A read that the library cannot see finds the end of the TCP stream before the bytes.
-        if state.has_ended(end) or any(p.is_stopped for p in state.holders(end ^ 1)):
+        if state.has_ended(end) or is_stopped(state, end ^ 1):
             return True
     if step.verb in ("recv", "peek", "wait", "state", "ask") and awaits_stopped_peer(state, end):
         # The bytes reach another process, or stdio, once their sender continues.

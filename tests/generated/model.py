@@ -389,6 +389,7 @@ class Model:
         require(slot in process.slots and all(other.number("s") != slot for other in blocked))
         require(call.word("how") != "closefrom" or not blocked)
         del process.slots[slot]
+        self.pair(call)[0].closers.append(process)
         if process.stdin_slot == slot:
             process.stdin_slot = None
 
@@ -505,6 +506,7 @@ class Model:
 
     def die(self, call: Step) -> None:
         self.end_threads(self.process(call))
+        self.process(call).is_stopped = False
         self.emit("died", call)
         self.close_unheld(by_death=True)
 
@@ -543,6 +545,9 @@ class Model:
             # The handler must not also end the call in another way.
             require(end_of(blocked) != end_of(call) ^ 1)
         is_sending = blocked is not None and blocked.verb == "send"
+        if blocked and blocked.verb != "chat":
+            # SIGCONT or a change of user may have woken it, and a signal between two calls ends none.
+            self.emit("asleep", blocked.but(again=1))
         self.emit("interrupt", call.but(repeats=int(is_sending)))
         if not blocked or blocked.verb == "chat":
             return

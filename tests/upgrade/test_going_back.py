@@ -73,6 +73,23 @@ class StoppedReader(unittest.TestCase):
 
         self.take_back(100 * KIB, read_in_child)
 
+    def test_what_it_has_only_peeked_at_is_taken_back_too(self):
+        for pieces, length in (95, 1), (40, 5 * KIB):
+            total = pieces * length
+
+            def peek_and_stop(sock, total=total):
+                same(sock.recv(total, socket.MSG_PEEK | socket.MSG_WAITALL), noise(total))
+                os.kill(os.getpid(), signal.SIGSTOP)
+                same(take(sock, total + 10), noise(total + 10))
+
+            sock, pid = with_peer(peek_and_stop)
+            for start in range(0, total, length):
+                sock.sendall(noise(length, start))
+            os.waitpid(pid, os.WUNTRACED)
+            reap(fork(lambda sock=sock, total=total: sock.sendall(noise(10, total))))
+            os.kill(pid, signal.SIGCONT)
+            reap(pid)
+
     def test_one_that_was_stopped_inside_a_read_skips_what_it_got_first(self):
         # Its read and its library's thread go on together, and either may be first.
         for _ in range(3):

@@ -213,6 +213,40 @@ class Forks(unittest.TestCase):
         same(rest(sock), b"hi")
         reap(peer, -signal.SIGKILL)
 
+    def test_the_child_reads_what_its_killed_parent_has_left_unread(self):
+        def hand_down(sock):
+            gone, alive = os.pipe()
+
+            def echo():
+                os.close(alive)
+                os.read(gone, 1)
+                sock.sendall(take(sock, 100 * KIB - 3))
+
+            fork(echo)
+            same(sock.recv(100 * KIB, socket.MSG_PEEK | socket.MSG_WAITALL), noise(100 * KIB))
+            same(take(sock, 3), noise(3))
+            die()
+
+        sock, peer = with_peer(hand_down)
+        sock.sendall(noise(100 * KIB))
+        same(rest(sock), noise(100 * KIB - 3, 3))
+        reap(peer, -signal.SIGKILL)
+
+    def test_a_half_close_arrives_although_its_process_is_killed_and_a_child_stays(self):
+        go, let_go = os.pipe()
+
+        def hand_down(sock):
+            fork(lambda: os.read(go, 1))
+            sock.sendall(b"request")
+            sock.shutdown(socket.SHUT_WR)
+            die()
+
+        sock, peer = with_peer(hand_down)
+        reap(peer, -signal.SIGKILL)
+        time.sleep(0.1)
+        same(Background(rest, sock).result(), b"request")
+        os.write(let_go, b"!")
+
     def test_a_killed_childs_bytes_come_before_its_parents(self):
         near, far = fresh_pair()
         child = fork(lambda: (answer(far), far.sendall(b"child,"), die()))

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import socket
 import struct
 import tempfile
@@ -19,6 +20,7 @@ from processes import (
     isolated,
     server,
     set_linger,
+    stop,
 )
 from support import (
     KIB,
@@ -30,9 +32,11 @@ from support import (
     move_both,
     moved_pair,
     noise,
+    reap,
     rest,
     same,
     take,
+    with_peer,
 )
 
 SIOCOUTQ, SIOCOUTQNSD = termios.TIOCOUTQ, 0x894B
@@ -117,6 +121,16 @@ class States(unittest.TestCase):
         eventually(lambda: (state_of(near), state_of(far)) == (FIN_WAIT2, CLOSE_WAIT))
         far.sendall(b"reply")
         same(take(near, 5), b"reply")
+
+    @isolated
+    def test_a_half_close_shows_although_a_stopped_peer_has_bytes_to_read(self):
+        sock, peer = with_peer(lambda sock: same(take(sock, 9), b"unread"))
+        stop(peer)
+        sock.sendall(b"unread")
+        sock.shutdown(socket.SHUT_WR)
+        eventually(lambda: state_of(sock) == FIN_WAIT2)
+        os.kill(peer, signal.SIGCONT)
+        reap(peer)
 
     @isolated
     def test_the_time_since_data_starts_again_with_each_exchange(self):

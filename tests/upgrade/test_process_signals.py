@@ -6,7 +6,7 @@ import select
 import signal
 import unittest
 
-from processes import isolated, needs_many_descriptors, run_client, stop
+from processes import compiled, isolated, needs_many_descriptors, run_client, stop
 from support import KIB, Background, events, fork, libc, noise, reap, same, take, with_peer
 
 
@@ -17,6 +17,11 @@ class Handlers(unittest.TestCase):
     def test_send_may_interrupt_malloc(self):
         run_client("handler_in_malloc", "send")
 
+    def test_one_that_holds_up_malloc_may_use_a_socket_while_another_thread_waits_for_that(self):
+        for job in ("fork", "forkpty", "daemon", "move"):
+            with self.subTest(job):
+                run_client("handler_holds_up_malloc", job)
+
     def test_a_connection_moves_after_a_jump_out_of_a_read(self):
         run_client("jump_out_of_read")
 
@@ -24,6 +29,10 @@ class Handlers(unittest.TestCase):
 class Forks(unittest.TestCase):
     def test_a_child_of_clone_writes_in_its_turn(self):
         run_client("clone_writer")
+
+    def test_another_librarys_hook_may_wait_for_a_thread_that_uses_a_socket(self):
+        with compiled("guarded_library", "-shared", "-fPIC") as library:
+            run_client("fork_while_guarded", flags=["-Wl,--no-as-needed", library])
 
     @needs_many_descriptors
     def test_children_reach_exec_while_other_threads_accept(self):

@@ -10,28 +10,35 @@ use std::{env, thread};
 
 use rustix::net::{self, AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit, setrlimit};
+use sdp_tests::seccomp;
+use socket2::{Domain, Socket, Type};
 
 use crate::support::*;
 
 /// Set in a test that runs as the program, to the port of an echo server without the library.
 const PLAIN_SERVER: &str = "TEST_PLAIN_SERVER";
 
-/// Runs `body` as a program under `sdp run --report`, whose client must be reported with each of `words`.
-fn assert_reported(words: &[&str], body: impl FnOnce()) {
-    assert_reported_after(|_| {}, words, body);
-}
+/// Set in a program that has inherited its seccomp filter.
+const HAS_FILTER: &str = "TEST_HAS_FILTER";
 
-fn assert_reported_after(prepare: fn(&mut Command), words: &[&str], body: impl FnOnce()) {
+/// Runs `body` as a program under `sdp run --report`. In that program, it gives `None`.
+fn report_of(body: impl FnOnce()) -> Option<String> {
     if env::var_os(PLAIN_SERVER).is_some() {
-        return body();
+        body();
+        return None;
     }
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut command = run("--report");
     command.arg(env::current_exe().unwrap()).arg(thread::current().name().unwrap());
     command.args(["--exact", "--nocapture"]);
-    prepare(command.env(PLAIN_SERVER, listener.local_addr().unwrap().port().to_string()));
+    command.env(PLAIN_SERVER, listener.local_addr().unwrap().port().to_string());
     thread::spawn(move || listener.accept().and_then(|(it, _)| io::copy(&mut &it, &mut &it)));
-    let report = text(&expect(&mut command, 0).stderr);
+    Some(text(&expect(&mut command, 0).stderr))
+}
+
+/// The client of `body` must be reported with each of `words`.
+fn assert_reported(words: &[&str], body: impl FnOnce()) {
+    let Some(report) = report_of(body) else { return };
     let rows: Vec<_> = report.lines().filter(|row| row.contains(" client ")).collect();
     let [row] = rows[..] else { panic!("{report}") };
     assert!(words.iter().all(|word| format!("{row} ").contains(word)), "{report}");
@@ -87,17 +94,31 @@ fn a_refused_connect_that_did_not_block() {
     });
 }
 
+/// The library sees no more of this than of a kill.
+fn exit_unseen() {
+    // SAFETY: the C library is loaded, and that is its function's signature.
+    let exit: extern "C" fn(i32) -> ! = unsafe {
+        let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY);
+        std::mem::transmute(libc::dlsym(library, c"_exit".as_ptr()))
+    };
+    exit(0)
+}
+
 #[test]
 fn a_quiet_connection_of_a_process_that_never_closes_it() {
     assert_reported(&[" tcp ", "never busy"], || {
         let _pair = pair();
-        // The library sees no more of this than of a kill.
-        // SAFETY: the C library is loaded, and that is its function's signature.
-        let exit: extern "C" fn(i32) -> ! = unsafe {
-            let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY);
-            std::mem::transmute(libc::dlsym(library, c"_exit".as_ptr()))
-        };
-        exit(0)
+        exit_unseen();
+    });
+}
+
+#[test]
+fn a_refused_connect_of_a_process_that_never_closes_it() {
+    assert_reported(&[" tcp ", "carried no byte"], || {
+        let (_port, address) = refusing_port();
+        let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).unwrap();
+        socket.connect(&address.into()).unwrap_err();
+        exit_unseen();
     });
 }
 
@@ -157,20 +178,58 @@ fn a_missing_thread() {
     });
 }
 
+/// Runs the test again as a program that inherits the filter of `install`, and has a busy connection.
+fn assert_reported_under_filter(install: fn(), remedy: &str) {
+    if env::var_os(PLAIN_SERVER).is_some() && env::var_os(HAS_FILTER).is_none() {
+        install();
+        let again = Command::new(env::current_exe().unwrap())
+            .args(env::args_os().skip(1))
+            .env(HAS_FILTER, "")
+            .exec();
+        panic!("{again}");
+    }
+    assert_reported(&[" tcp ", remedy], || {
+        // The server is busy first, so the client dials, and is the one to make the shared memory.
+        let [near, mut far] = pair();
+        (0..60).for_each(|_| far.write_all(b"?").unwrap());
+        (&near).read_exact(&mut [0; 60]).unwrap();
+        let pair = [near, far];
+        keep_busy(&pair);
+        thread::sleep(Duration::from_millis(200));
+    });
+}
+
 #[test]
 fn forbidden_netlink() {
-    let forbid = |command: &mut Command| {
-        // SAFETY: the child makes only two system calls.
-        unsafe {
-            command.pre_exec(|| {
-                sdp_tests::seccomp::forbid_family(libc::AF_NETLINK);
-                Ok(())
-            })
-        };
-    };
-    assert_reported_after(forbid, &[" tcp ", "RestrictAddressFamilies needs AF_NETLINK"], || {
+    let install = || seccomp::forbid_family(libc::AF_NETLINK);
+    assert_reported_under_filter(install, "RestrictAddressFamilies needs AF_NETLINK");
+}
+
+#[test]
+fn forbidden_unix_sockets() {
+    let install = || seccomp::forbid_family(libc::AF_UNIX);
+    assert_reported_under_filter(install, "RestrictAddressFamilies needs AF_UNIX");
+}
+
+#[test]
+fn forbidden_shared_memory() {
+    assert_reported_under_filter(|| seccomp::forbid(libc::SYS_memfd_create), "allow memfd_create");
+}
+
+#[test]
+fn hidden_limits() {
+    assert_reported_under_filter(|| seccomp::forbid(libc::SYS_prlimit64), "and prlimit64");
+}
+
+#[test]
+fn a_filter_that_comes_before_any_connection() {
+    let report = report_of(|| {
+        seccomp::forbid(libc::SYS_acct);
         keep_busy(&pair());
     });
+    assert!(
+        report.is_none_or(|it| it.contains("installed a seccomp filter. Its later connections"))
+    );
 }
 
 #[test]

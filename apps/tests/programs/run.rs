@@ -101,7 +101,12 @@ fn check_fails_on_bad_lines_and_names_each() {
     assert!(faults.contains("rules:1: ") && faults.contains("rules:3: "), "{faults}");
     assert!(!faults.contains('\x1b'));
     expect(run("--check").env("SDP_USE", "nothing"), 2);
-    expect(run("--check").env("LIBSDP_CONFIG_FILE", "/nonexistent"), 2);
+    expect(run("--check").env("SDP_UPGRADE_AFTER", "soon"), 2);
+    expect(run("--check").env("SDP_RECV_POLL", "soon"), 2);
+    let unreadable = expect(run("--check").env("LIBSDP_CONFIG_FILE", "/nonexistent"), 2);
+    assert!(text(&unreadable.stdout).contains("Every socket gets tcp"));
+    let (_, faults) = check("", "default upgrade\nuse tcp client /usr/bin/ssh *:*", 2);
+    assert!(faults.contains("rules:2: name the program without its directory"), "{faults}");
 }
 
 #[test]

@@ -297,6 +297,15 @@ pub trait QueuePair: Any + Send {
         }
     }
 
+    /// While this is set, the peer can still [visit](Self::visit_unread_sends) the next 256 KiB or so
+    /// that this end releases.
+    #[doc(hidden)]
+    fn withhold_room(&mut self, withholds: bool) {
+        if let Some(inner) = self.wrapped() {
+            inner.withhold_room(withholds);
+        }
+    }
+
     /// Shows the latest Sends, oldest first and with no gap, as far back as they are still in memory
     /// that this end can read. Most fabrics show none.
     fn visit_unread_sends(&mut self, visit: &mut dyn FnMut(&[u8])) {

@@ -9,6 +9,10 @@ pub const FILE: &str = "SDP_REPORT";
 /// The variable that holds a [`Ticket`].
 pub const TICKET: &str = "SDP_REPORT_TICKET";
 
+/// The first of the two fields of a line from a process that has installed a seccomp filter. The
+/// second is its program.
+pub const SILENT: &str = "silent";
+
 /// What a process needs to send lines.
 pub struct Ticket {
     /// Everybody can see it, in the socket's name.

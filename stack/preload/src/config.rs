@@ -56,14 +56,9 @@ impl Config {
         // The stack reports a bad value when it makes a socket.
         let recv_poll =
             variable("SDP_RECV_POLL").and_then(|text| text.parse().ok()).unwrap_or_default();
-        let after = variable("SDP_UPGRADE_AFTER").and_then(|text| {
-            let complain = |_: &_| {
-                log::to_stderr(format_args!("SDP_UPGRADE_AFTER: {text:?} is not a count of calls"));
-            };
-            text.parse().inspect_err(complain).ok()
-        });
+        let upgrade_after = rules.upgrade_after.map(|calls| calls as usize);
         let meet = internal::meeting_directory().and_then(|path| path::absolute(path).ok());
-        Self { rules, recv_poll, meet, upgrade_after: after.map(|calls: u32| calls as usize) }
+        Self { rules, recv_poll, meet, upgrade_after }
     }
 }
 

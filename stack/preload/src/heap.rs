@@ -2,7 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::{Cell, UnsafeCell};
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Mutex, MutexGuard};
@@ -63,16 +63,31 @@ pub fn hold() -> MutexGuard<'static, Pools> {
     lock(&POOLS)
 }
 
-/// An allocator registers its fork hooks when it is first used. Ours wait for threads that may be in
-/// it, as `pthread_create` is, so they must run first, which means be registered later.
+fn programs_function(name: &CStr) -> *mut c_void {
+    // SAFETY: the name ends with a NUL.
+    unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }
+}
+
+/// Has the program's allocator register its fork hooks, which it does when it is first used.
 pub fn prime_programs_allocator() {
     // SAFETY: every process has both functions, with these signatures.
     unsafe {
-        let find = |name: &CStr| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-        let malloc: unsafe extern "C" fn(usize) -> *mut u8 = mem::transmute(find(c"malloc"));
-        let free: unsafe extern "C" fn(*mut u8) = mem::transmute(find(c"free"));
+        let malloc: unsafe extern "C" fn(usize) -> *mut u8 =
+            mem::transmute(programs_function(c"malloc"));
+        let free: unsafe extern "C" fn(*mut u8) = mem::transmute(programs_function(c"free"));
         free(malloc(1));
     }
+}
+
+/// Whether `function` was loaded from the same file as the program's `malloc`.
+pub fn is_of_programs_allocator(function: *const c_void) -> bool {
+    // SAFETY: `dladdr` takes any address, and fills in plain data.
+    let file_of = |address| unsafe {
+        let mut found: libc::Dl_info = mem::zeroed();
+        libc::dladdr(address, &mut found);
+        found.dli_fbase
+    };
+    file_of(function) == file_of(programs_function(c"malloc"))
 }
 
 /// True while the kernel refuses memory. The library then lives on its reserve, and should take on

@@ -10,11 +10,11 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::{fcntl_dupfd_cloexec, fcntl_getfd};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::guard::lock;
 use crate::kernel::borrow;
-use crate::table;
+use crate::{limits, table};
 
 /// The kernel's table reaches as far as the highest descriptor, and every fork copies it.
 const HIGHEST_FLOOR: u64 = 4096;
@@ -53,7 +53,7 @@ impl Share {
 
     fn now() -> Self {
         let _placing = lock(&PLACING);
-        Self::under(getrlimit(Resource::Nofile))
+        Self::under(limits::get(Resource::Nofile))
     }
 }
 
@@ -66,7 +66,7 @@ pub fn adopt(fd: OwnedFd) -> OwnedFd {
 }
 
 fn high_copy(fd: &OwnedFd) -> Option<OwnedFd> {
-    let limit = getrlimit(Resource::Nofile);
+    let limit = limits::get(Resource::Nofile);
     let Share { floor, warning, .. } = Share::under(limit);
     if warning.is_some() {
         return fcntl_dupfd_cloexec(fd, floor as RawFd).ok();
@@ -75,7 +75,7 @@ fn high_copy(fd: &OwnedFd) -> Option<OwnedFd> {
     setrlimit(Resource::Nofile, raised).ok()?;
     let copy = fcntl_dupfd_cloexec(fd, floor as RawFd);
     // Another thread may have set a limit of its own meanwhile.
-    if getrlimit(Resource::Nofile) == raised {
+    if limits::get(Resource::Nofile) == raised {
         let _ = setrlimit(Resource::Nofile, limit);
     }
     copy.ok()

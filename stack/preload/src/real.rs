@@ -236,7 +236,9 @@ real! {
     fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: c_int, new: c_int) -> c_int;
     fn system(command: Text) -> c_int;
     fn popen(command: Text, mode: Text) -> *mut FILE;
-    fn daemon(keeps_directory: c_int, keeps_stdio: c_int) -> c_int;
+    fn fork() -> pid_t;
+    fn forkpty(master: *mut c_int, name: *mut c_char, settings: *const c_void, size: *const c_void)
+        -> pid_t;
     fn _Fork() -> pid_t;
     fn clone(start: CloneStart, stack: *mut c_void, flags: c_int, argument: *mut c_void,
         parent_tid: usize, tls: usize, child_tid: usize) -> c_int;

@@ -73,6 +73,14 @@ pub fn is_wanted() -> bool {
     OUTLET.get().is_some() || log::is_on(Level::Connection)
 }
 
+/// Tells `sdp run --report` that this process will record no further connection.
+pub fn note_silence() {
+    if let Some(outlet) = OUTLET.get().filter(|outlet| outlet.is_collector()) {
+        let program = printable(&config::program());
+        outlet.send(format!("{}\t{program}\n", sdp_launch::report::SILENT).as_bytes());
+    }
+}
+
 /// Records a connection that stays on TCP for good.
 pub fn note_tcp(socket: &Socket, role: Role, server: SocketAddr, reason: &str) {
     socket.notes(|notes| notes.fallback_reason = Some(reason.into()));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::socket::Socket;
 use crate::upgrade::{self, Reason};
 use crate::wait::cancel;
-use crate::{config, guard, process, table, threads};
+use crate::{config, guard, process, report, table, threads};
 
 /// It outlasts a brief sleep, which no parker ends.
 const LEAVING_TIME: Duration = Duration::from_millis(20);
@@ -26,6 +26,7 @@ pub fn prepare() {
         if config::get().rules.may_be_native() || table::sockets().iter().any(is_native) {
             return;
         }
+        report::note_silence();
         process::fall_silent();
         for (fd, _) in table::known(0..=i32::MAX).filter(|(fd, _)| table::is_tracked(*fd)) {
             let _ = table::with_epoll(fd, |epoll| epoll.leave_to_kernel(fd));

@@ -10,6 +10,7 @@ pub use crate::environment::{byte as parse_byte, meeting_directory};
 use crate::listener::SdpListener;
 pub use crate::poller::{Event, EventSet, Inbox, KernelPacer, Key, Pollable, Polled, Poller};
 use crate::runtime::diag;
+pub use crate::runtime::fork::Fork;
 pub use crate::runtime::parker::Parker;
 pub use crate::spin::{BriefSleep, Deadline, ThreadSpin};
 use crate::stream::SdpStream;
@@ -56,6 +57,11 @@ pub fn refuse_connectors(listener: &SdpListener) {
 /// On `shm`, makes writes wait once about this many bytes are unread. The least is 1.25 MiB.
 pub fn set_send_window(stream: &SdpStream, window: usize) -> io::Result<()> {
     stream.connection().call(|engine| engine.link().set_send_window(window))
+}
+
+/// On `shm`, lets the peer's [`copy_sent`] still find the next 256 KiB that are read.
+pub fn withhold_room(stream: &SdpStream) -> io::Result<()> {
+    stream.connection().call(|engine| engine.withhold_room())
 }
 
 /// The last `len` bytes that BCopy has sent, if the fabric still has them all.

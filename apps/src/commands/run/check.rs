@@ -14,6 +14,7 @@ pub fn run(changes: &BTreeMap<&str, Option<OsString>>) -> Result<()> {
     let variable = |name: &str| changes.get(name).cloned().unwrap_or_else(|| env::var_os(name));
     let mut faults = Vec::new();
     let config = Config::load(variable, |fault| faults.push(fault));
+    faults.extend(config.dead_lines());
     config.explain().iter().try_for_each(|line| say(printable(line)))?;
     if let Some(directory) = changes.get("SDP_MEET").and_then(Option::as_ref) {
         say(format_args!("other network namespaces are met in {directory:?}"))?;

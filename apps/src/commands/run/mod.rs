@@ -104,18 +104,22 @@ fn prepended(first: impl Into<OsString>, variable: &str) -> OsString {
     list
 }
 
+/// Under `upgrade` a bad setting would only keep connections on TCP.
+fn check_tuning() -> Result<()> {
+    Builder::new().tuning(Kind::Shm).map(drop).map_err(usage)
+}
+
 /// Returns only if it has run nothing. `embedded` is the library's file.
 pub fn run(args: &Args, embedded: &[u8]) -> Result<()> {
     let changes = args.changes()?;
     if args.check {
-        return check::run(&changes);
+        return check::run(&changes).and_then(|()| check_tuning());
     }
     let library = library::path(embedded)?;
     let Some((program, arguments)) = args.command.split_first() else {
         return say(library.display());
     };
-    // Under `upgrade` a bad setting would only keep connections on TCP.
-    Builder::new().tuning(Kind::Shm).map_err(usage)?;
+    check_tuning()?;
     let mut command = Command::new(program);
     command.args(arguments).env("LD_PRELOAD", prepended(library, "LD_PRELOAD"));
     // The library offers this as a default, but a program's own defaults would replace that.

@@ -1,12 +1,13 @@
 //! `--report`: wait for the program, and then sum up the lines that its processes have written.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Child, Command, ExitStatus};
 use std::{mem, ptr};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use sdp_launch::report::SILENT;
 use tabwriter::TabWriter;
 
 use super::collector::{Collected, Collector};
@@ -15,12 +16,17 @@ use crate::program::{note, printable};
 const NO_CONNECTION: &str = "sdp: the library saw no connection before the program ended; \
     keep a daemon in the foreground, or set SDP_REPORT=FILE";
 
+const FELL_SILENT: &str = "installed a seccomp filter. Its later connections used TCP, and are not \
+    counted. They can move only with the program's own sandbox turned off.";
+
 const NEVER_LOADED: &str = "sdp: no process loaded the library, so every connection used TCP. \
     Static, set-uid and 32-bit programs cannot load it.";
 
 /// Ends as the program ends. Returns only the error of starting it.
 pub fn supervise(mut command: Command) -> Result<io::Error> {
-    let collector = Collector::new(&mut command)?;
+    let collector = Collector::new(&mut command).context(
+        "--report needs memfd_create and a Unix socket (RestrictAddressFamilies needs AF_UNIX)",
+    )?;
     // SAFETY: the sets are plain data, and the child only restores its mask before `exec`.
     let (relayed, before) = unsafe {
         let (mut relayed, mut before) = (mem::zeroed(), mem::zeroed());
@@ -77,12 +83,13 @@ fn relay(mut child: Child, signals: &libc::sigset_t) -> io::Result<ExitStatus> {
 
 fn summary(Collected { lines, was_loaded }: Collected) -> Result<String> {
     let mut counts = BTreeMap::<Vec<String>, u64>::new();
-    let mut latest = BTreeMap::new();
+    let (mut latest, mut silent) = (BTreeMap::new(), BTreeSet::new());
     for line in BufRead::split(&lines[..], b'\n') {
         let mut fields: Vec<_> =
             String::from_utf8_lossy(&line?).split('\t').take(6).map(printable).collect();
         match fields.pop() {
             Some(id) if fields.len() == 5 => drop(latest.insert(id, fields)),
+            Some(program) if fields == [SILENT] => drop(silent.insert(program)),
             last => *counts.entry(fields.into_iter().chain(last).collect()).or_default() += 1,
         }
     }
@@ -90,14 +97,20 @@ fn summary(Collected { lines, was_loaded }: Collected) -> Result<String> {
     if counts.is_empty() && !was_loaded {
         return Ok(NEVER_LOADED.into());
     }
-    if counts.is_empty() {
+    if counts.is_empty() && silent.is_empty() {
         return Ok(NO_CONNECTION.into());
     }
+    let mut lines = if counts.is_empty() { Vec::new() } else { table(counts)? };
+    lines.extend(silent.iter().map(|program| format!("sdp: {program} {FELL_SILENT}")));
+    Ok(lines.join("\n"))
+}
+
+fn table(counts: BTreeMap<Vec<String>, u64>) -> Result<Vec<String>> {
     let mut table = TabWriter::new(Vec::new());
     write!(table, "CONNECTIONS\tPROGRAM\tROLE\tSERVER\tROUTE\tREASON")?;
     for (fields, count) in counts {
         write!(table, "\n{count}\t{}", fields.join("\t"))?;
     }
     let text = String::from_utf8(table.into_inner()?)?;
-    Ok(text.lines().map(str::trim_end).collect::<Vec<_>>().join("\n"))
+    Ok(text.lines().map(|line| line.trim_end().into()).collect())
 }

@@ -22,6 +22,8 @@ pub(super) struct Unread {
     end: usize,
     /// The application has said that it will read no more.
     pub shut: bool,
+    /// Its sender may want even the bytes that are read from now on.
+    withholds_room: bool,
 }
 
 impl Unread {
@@ -167,6 +169,7 @@ impl Engine {
         let len = io::Read::read(&mut self.spilled, into).unwrap_or(0);
         if self.spilled.is_empty() {
             self.spilled.shrink_to_fit();
+            self.link.withhold_room(self.state.unread.withholds_room);
         }
         len
     }
@@ -247,10 +250,19 @@ impl Engine {
     pub(super) fn spill_up_to(&mut self, len: usize) {
         let mut piece = [0; 4096];
         while self.spilled.len() < len && self.state.unread.len > 0 {
+            // The bytes are still unread, and their sender may want them back.
+            self.link.withhold_room(true);
             let limit = piece.len().min(len - self.spilled.len());
             let taken = self.take_from_message(&mut piece[..limit]);
             self.spilled.extend(&piece[..taken]);
         }
+    }
+
+    /// Leaves the next bytes that are read within their sender's reach, as the unread ones are.
+    #[doc(hidden)]
+    pub fn withhold_room(&mut self) {
+        self.state.unread.withholds_room = true;
+        self.link.withhold_room(true);
     }
 
     /// Frees receive buffers for a peer that may be stalled although little is unread.

@@ -18,6 +18,10 @@ const MAX_JUMPS: u32 = 4;
 /// The sender hears of room after this share of a ring, so that neither pays for each record.
 const REPORTS_PER_LAP: usize = 8;
 
+/// Room that is withheld beyond this is reported anyway, or a sender with the least window would
+/// wait for ever.
+const MOST_WITHHELD: u64 = (TOP_RING / REPORTS_PER_LAP + MAX_RECORD) as u64;
+
 /// A record that has been checked to lie inside its ring.
 #[derive(Clone, Copy, Debug, Default)]
 struct Record {
@@ -57,6 +61,8 @@ pub struct Inbox {
     opened: Record,
     published: u64,
     announced: u64,
+    announced_level: usize,
+    is_withholding: bool,
     /// The offsets of small records that were taken in a row, and not yet evicted.
     run: (usize, usize),
     /// Where the reader last found nothing to take.
@@ -78,6 +84,8 @@ impl Inbox {
             opened: Record::default(),
             published: 0,
             announced: 0,
+            announced_level: 0,
+            is_withholding: false,
             run: (0, 0),
             caught_up: 0,
             made_room: false,
@@ -373,12 +381,29 @@ impl Inbox {
     #[inline(always)]
     fn report_progress(&mut self, mapping: &Mapping) {
         let unannounced = self.oldest.position.wrapping_sub(self.announced);
-        if unannounced >= (self.oldest.ring_size() / REPORTS_PER_LAP) as u64 {
+        if unannounced >= (self.oldest.ring_size() / REPORTS_PER_LAP) as u64
+            && (!self.is_withholding || self.has_withheld_enough())
+        {
             self.publish(mapping);
-            self.announced = self.oldest.position;
+            (self.announced, self.announced_level) = (self.oldest.position, self.oldest.level);
             // Below the top level a sender grows instead of waiting.
             self.made_room |= self.oldest.level == TOP_LEVEL;
         }
+    }
+
+    pub fn withhold_room(&mut self, mapping: &Mapping, withholds: bool) {
+        self.is_withholding = withholds;
+        self.report_progress(mapping);
+    }
+
+    #[cold]
+    fn has_withheld_enough(&self) -> bool {
+        let Cursor { position, level, .. } = self.oldest;
+        let withheld = match self.announced_level {
+            TOP_LEVEL => position.wrapping_sub(self.announced),
+            _ => position % TOP_RING as u64,
+        };
+        level == TOP_LEVEL && withheld >= MOST_WITHHELD
     }
 
     #[inline(always)]
@@ -393,6 +418,7 @@ impl Inbox {
         if self.kept == 0
             && self.oldest.level > 0
             && self.published != self.oldest.position
+            && !self.is_withholding
             // A sender that waits for room is reading that line, so each store would be a miss.
             && self.waiting_mark(mapping).is_none()
         {

@@ -446,6 +446,10 @@ impl QueuePair for ShmQueuePair {
         self.outbox.set_window(window);
     }
 
+    fn withhold_room(&mut self, withholds: bool) {
+        self.inbox.withhold_room(&self.mapping, withholds);
+    }
+
     fn visit_unread_sends(&mut self, visit: &mut dyn FnMut(&[u8])) {
         self.outbox.visit_unread(&self.mapping, visit);
     }

@@ -15,6 +15,7 @@ mod released;
 mod rig;
 mod sends;
 mod spares;
+mod withheld_room;
 
 macro_rules! cases {
     ($fabric:expr $(, #[$attribute:meta])*;) => {};

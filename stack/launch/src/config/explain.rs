@@ -35,6 +35,14 @@ impl Config {
         lines
     }
 
+    /// A fault for each line that is well-formed, but can match no program.
+    pub fn dead_lines(&self) -> impl Iterator<Item = String> {
+        let dead = self.rules.iter().filter(|rule| rule.program.as_bytes().contains(&b'/'));
+        dead.zip(self.path.iter().cycle()).map(|(Rule { line, .. }, path)| {
+            format!("{}:{line}: name the program without its directory", path.display())
+        })
+    }
+
     /// What is valid, but probably not meant.
     pub fn warning(&self) -> Option<&'static str> {
         (self.has_rules && self.default.is_none()).then_some(BOTH_IS_IMPLIED)

@@ -89,6 +89,8 @@ pub struct Config {
     /// The file has a `use` line, for whichever program.
     has_rules: bool,
     trusts_all_hosts: bool,
+    /// The calls after which a connection under `upgrade` tries to move, if the user has chosen.
+    pub upgrade_after: Option<u32>,
     /// The log's settings.
     pub log: Log,
 }
@@ -131,6 +133,11 @@ impl Config {
         config.forced =
             named.map(|choice| (choice, "SDP_USE")).or(simple.map(|name| (Use::Sdp, name)));
         config.trusts_all_hosts = word("SDP_RDMA").is_some_and(|word| word == "1");
+        config.upgrade_after = word("SDP_UPGRADE_AFTER").and_then(|text| {
+            let fault =
+                |_| complain(format!("SDP_UPGRADE_AFTER: {text:?} is not a count of calls"));
+            text.parse().map_err(fault).ok()
+        });
         if let Destination::File(path) = &mut config.log.destination {
             *path = log_folder().join(&path);
         }
@@ -147,11 +154,16 @@ impl Config {
                 });
                 Self { path: Some(path.into()), ..config }
             }
-            Err(error) => {
-                if named.is_some() || error.kind() != io::ErrorKind::NotFound {
-                    complain(format!("cannot read {}: {error}", path.display()));
-                }
+            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => {
                 Self::default()
+            }
+            // The file may exempt this program, which perhaps has changed its user.
+            Err(error) => {
+                complain(format!(
+                    "cannot read {}: {error}; its rules count as tcp",
+                    path.display()
+                ));
+                Self { default: Some(Use::Tcp), ..Self::default() }
             }
         }
     }

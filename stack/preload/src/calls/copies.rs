@@ -1,12 +1,57 @@
-//! Ways to copy the process that, unlike `fork`, run no hooks.
+//! Ways to copy the process. Only `fork` and those that build on it run the hooks by themselves.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
+use std::os::fd::IntoRawFd;
 
 use libc::pid_t;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 
+use super::{descriptors, fail};
 use crate::real::{self, CloneStart};
 use crate::upgrade::{self, Reason};
-use crate::{guard, process, threads};
+use crate::{fork, guard, process, threads};
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn fork() -> pid_t {
+    fork::until_intact(|| real::fork(), || ())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn forkpty(
+    master: *mut c_int,
+    name: *mut c_char,
+    settings: *const c_void,
+    size: *const c_void,
+) -> pid_t {
+    fork::until_intact(|| real::forkpty(master, name, settings, size), || _ = real::close(*master))
+}
+
+/// The C library's own would end the parent even after a broken fork.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn daemon(keeps_directory: c_int, keeps_stdio: c_int) -> c_int {
+    upgrade::hand_over(Reason::Daemon);
+    match fork() {
+        ..0 => return -1,
+        0 => {}
+        1.. => real::_exit(0),
+    }
+    let detach = || {
+        rustix::process::setsid()?;
+        if keeps_directory == 0 {
+            let _ = rustix::process::chdir(c"/");
+        }
+        if keeps_stdio == 0 {
+            let null = rustix::fs::open(c"/dev/null", OFlags::RDWR, Mode::empty())?.into_raw_fd();
+            (0..=libc::STDERR_FILENO).for_each(|fd| _ = descriptors::dup2(null, fd));
+            if null > libc::STDERR_FILENO {
+                real::close(null);
+            }
+        }
+        Ok(0)
+    };
+    detach().unwrap_or_else(|errno: Errno| fail(errno.raw_os_error()))
+}
 
 /// Readies the process for a `clone` with these flags. True if the child is as after a fork, in
 /// which case each process must call [`finish`].
@@ -23,7 +68,7 @@ fn begin(flags: u64) -> bool {
     upgrade::pin_each(Reason::Cloned, |_| true);
     let is_fork = !has(libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS | libc::CLONE_VFORK);
     if is_fork {
-        process::prepare();
+        fork::prepare(None);
     }
     is_fork
 }
@@ -31,10 +76,10 @@ fn begin(flags: u64) -> bool {
 fn finish(is_child: bool) {
     let errno = guard::errno();
     if is_child {
-        process::in_child();
+        fork::in_child();
         upgrade::ban(Reason::Cloned);
     } else {
-        process::in_parent();
+        fork::in_parent();
     }
     guard::set_errno(errno);
 }

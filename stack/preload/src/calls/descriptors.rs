@@ -40,8 +40,8 @@ pub fn forget(fd: c_int) {
 
 /// Moves a descriptor out of the program's way, if the stack has just made it.
 pub unsafe fn place_if_ours(fd: c_int) -> c_int {
-    // Other libraries' fork hooks run while the forking thread is inside.
-    if fd >= 0 && guard::is_inside() && !process::is_forking() {
+    // An allocator's fork hooks run while the forking thread is inside.
+    if fd >= 0 && guard::is_inside() && !crate::fork::is_under_way() {
         private::adopt(OwnedFd::from_raw_fd(fd)).into_raw_fd()
     } else {
         fd

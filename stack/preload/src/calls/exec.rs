@@ -60,7 +60,6 @@ preceded! {
         leave(fd, Exit::Program);
     fn system(command: Text) -> c_int = before_spawn();
     fn popen(command: Text, mode: Text) -> *mut FILE = before_spawn();
-    fn daemon(keeps_directory: c_int, keeps_stdio: c_int) -> c_int = upgrade::hand_over(Reason::Daemon);
     fn _exit(status: c_int) -> () = upgrade::depart();
     fn _Exit(status: c_int) -> () = upgrade::depart();
     fn quick_exit(status: c_int) -> () = upgrade::depart();

@@ -1,12 +1,15 @@
 //! `syscall` and `prctl`, by which a program reaches what the C library has no function for.
 
 use std::ffi::{c_int, c_long, c_uint};
+use std::sync::atomic::AtomicU32;
 
 use super::{copies, descriptors, exec, fail, io_uring, passing};
 use crate::carrier::Events;
 use crate::table::{self, Kind};
 use crate::upgrade::{self, Reason};
-use crate::{guard, real, sandbox, threads};
+use crate::{fork, guard, real, sandbox, signals, threads};
+
+const WAIT: c_int = libc::FUTEX_WAIT_BITSET | libc::FUTEX_PRIVATE_FLAG;
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn syscall(
@@ -25,6 +28,13 @@ unsafe extern "C-unwind" fn syscall(
         libc::SYS_close => descriptors::forget(a as c_int),
         libc::SYS_close_range => {
             return descriptors::close_range(a as c_uint, b as c_uint, c as c_int).into();
+        }
+        // This is how the standard library's locks wait.
+        libc::SYS_futex
+            if (b as c_int, d) == (WAIT, 0) && guard::is_inside() && signals::is_in_handler() =>
+        {
+            fork::wait_in_handler(AtomicU32::from_ptr(a as *mut u32), c as u32);
+            return 0;
         }
         _ if guard::is_inside() => {}
         libc::SYS_io_uring_setup => return io_uring::setup(a as u32, b as *mut u32, real),

@@ -4,11 +4,9 @@ use std::ffi::{c_int, c_void};
 
 use libc::{pthread_attr_t, pthread_t, sighandler_t};
 
-use crate::guard::{self};
-use crate::process::{self, Hooks};
 use crate::real::{self, ForkHook, ThreadStart};
 use crate::wait::cancel;
-use crate::{signals, threads};
+use crate::{fork, guard, signals, threads};
 
 unsafe extern "C" {
     /// Its address tells this library's registrations from others'.
@@ -57,8 +55,8 @@ unsafe extern "C-unwind" fn pthread_create(
     start: ThreadStart,
     argument: *mut c_void,
 ) -> c_int {
-    // Other libraries' fork hooks run while the forking thread is inside.
-    if guard::is_inside() && !process::is_forking() {
+    // An allocator's fork hooks run while the forking thread is inside.
+    if guard::is_inside() && !fork::is_under_way() {
         threads::create(thread, attributes, start, argument)
     } else {
         real::pthread_create(thread, attributes, start, argument)
@@ -82,8 +80,12 @@ unsafe extern "C-unwind" fn __register_atfork(
     child: ForkHook,
     owner: *mut c_void,
 ) -> c_int {
-    if owner.cast_const() != (&raw const __dso_handle).cast() {
-        return real::__register_atfork(prepare, parent, child, owner);
+    // The library's own hooks do the work of the stack's.
+    if owner.cast_const() == (&raw const __dso_handle).cast() {
+        return 0;
     }
-    if process::add_hooks(Hooks { prepare, parent, child }) { 0 } else { libc::ENOMEM }
+    if let Some(function) = prepare.or(child).or(parent) {
+        fork::before_foreign_hook(function as *const c_void);
+    }
+    real::__register_atfork(prepare, parent, child, owner)
 }

@@ -44,6 +44,10 @@ impl Outlet {
         Some(Self { collector, current: ArcSwap::from_pointee(Descriptor::new(fd)) })
     }
 
+    pub fn is_collector(&self) -> bool {
+        self.collector.is_some()
+    }
+
     pub fn send(&self, line: &[u8]) {
         let current = self.current.load_full();
         if process::is_silent() {

@@ -12,10 +12,11 @@ use crossbeam_queue::SegQueue;
 use rustix::thread::futex;
 use sockets_direct::internal::background::Hold;
 
-use super::fork_state::{Shared, WakeWord};
+use super::fork_state::WakeWord;
 use super::{Connection, budget};
 use crate::guard::lock;
 use crate::process;
+use crate::shared::Shared;
 use crate::threads::{self, Thread};
 
 /// For work that no waker announces, such as room in TCP.
@@ -39,13 +40,13 @@ struct Agent {
     woken: SegQueue<Arc<Connection>>,
     must_scan: AtomicBool,
     work: Mutex<Work>,
+    /// The latest thread, which may have ended. It is locked while the next one is started.
+    thread: Mutex<Option<Thread>>,
 }
 
 #[derive(Default)]
 struct Work {
     connections: HashMap<usize, Arc<Connection>>,
-    /// The latest thread, which may have ended.
-    thread: Option<Thread>,
     is_running: bool,
     pauses: usize,
 }
@@ -91,17 +92,36 @@ fn get() -> &'static Agent {
     })
 }
 
-/// Has the agent service a connection, which the caller has locked. False if there can be no agent.
-pub fn adopt(connection: &Arc<Connection>) -> bool {
+/// Has the agent service a connection, which the caller has locked. Call [`serve`] next.
+pub fn adopt(connection: &Arc<Connection>) {
+    lock(&get().work).connections.insert(Arc::as_ptr(connection).addr(), connection.clone());
+}
+
+/// Wakes the agent for an adopted connection. False if there can be no agent. Hold no lock: a new
+/// thread waits for the program's `malloc`, and a signal handler that has interrupted that may be
+/// waiting for the lock.
+pub fn serve(connection: &Arc<Connection>) -> bool {
+    start().then(|| wake(connection.clone())).is_some()
+}
+
+/// True if the thread runs.
+fn start() -> bool {
     let agent = get();
-    let mut work = lock(&agent.work);
-    if !agent.start(&mut work) {
-        return false;
-    }
-    work.connections.insert(Arc::as_ptr(connection).addr(), connection.clone());
-    drop(work);
-    wake(connection.clone());
-    true
+    let mut thread = lock(&agent.thread);
+    let Work { is_running, pauses, .. } = *lock(&agent.work);
+    let Some(word) = wake_word_of(process::id()).filter(|_| !is_running && pauses == 0) else {
+        return is_running && pauses == 0;
+    };
+    thread.take().into_iter().for_each(Thread::join);
+    // To start the background thread itself, the agent would call the program's `malloc`.
+    let hold = Hold::new();
+    let run = move || {
+        agent.run(word);
+        drop(hold);
+    };
+    *thread = threads::spawn("sdp-upgrade", run).ok();
+    lock(&agent.work).is_running = thread.is_some();
+    thread.is_some()
 }
 
 /// The reverse of [`adopt`]. Call with the connection locked.
@@ -137,10 +157,8 @@ pub fn forget() {
 
 /// Ends the thread until [`resume`].
 pub fn pause() {
-    let mut work = lock(&get().work);
-    work.pauses += 1;
-    let thread = work.thread.take();
-    drop(work);
+    lock(&get().work).pauses += 1;
+    let thread = lock(&get().thread).take();
     notify(process::id());
     thread.into_iter().for_each(Thread::join);
 }
@@ -151,31 +169,13 @@ pub fn resume() {
     let mut work = lock(&agent.work);
     work.pauses = work.pauses.saturating_sub(1);
     if !work.connections.is_empty() {
+        drop(work);
         agent.must_scan.store(true, SeqCst);
-        agent.start(&mut work);
+        start();
     }
 }
 
 impl Agent {
-    /// True if the thread runs.
-    fn start(&'static self, work: &mut Work) -> bool {
-        if !work.is_running
-            && work.pauses == 0
-            && let Some(word) = wake_word_of(process::id())
-        {
-            work.thread.take().into_iter().for_each(Thread::join);
-            // To start the background thread itself, the agent would call the program's `malloc`.
-            let hold = Hold::new();
-            let run = move || {
-                self.run(word);
-                drop(hold);
-            };
-            work.thread = threads::spawn("sdp-upgrade", run).ok();
-            work.is_running = work.thread.is_some();
-        }
-        work.is_running && work.pauses == 0
-    }
-
     /// The number of connections, or `None` if the thread is to end.
     fn workload(&self, may_idle: bool) -> Option<u32> {
         let mut work = lock(&self.work);
@@ -184,6 +184,8 @@ impl Agent {
     }
 
     fn run(&self, word: &WakeWord) {
+        // The starter has finished once its lock is free.
+        drop(lock(&self.thread));
         let (mut recalls_seen, mut next_scan) = (0, Instant::now() + SCAN_INTERVAL);
         let mut due: Vec<Arc<Connection>> = Vec::new();
         loop {

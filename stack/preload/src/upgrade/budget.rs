@@ -4,10 +4,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
 use super::Reason;
-use crate::{heap, private, switch};
+use crate::{heap, limits, private, switch};
 
 /// A copy of the TCP socket, and one for each stream.
 const DESCRIPTORS_PER_MOVE: usize = 3;
@@ -64,7 +64,9 @@ pub fn has_moves() -> bool {
 
 /// Why every connection must go back to TCP now.
 pub fn shortage() -> Option<Reason> {
-    if switch::is_off() {
+    if limits::read(Resource::As).is_none() {
+        Some(Reason::RefusedCall)
+    } else if switch::is_off() {
         Some(Reason::SwitchedOff)
     } else if heap::is_short() {
         Some(Reason::Memory)
@@ -78,7 +80,7 @@ pub fn shortage() -> Option<Reason> {
 }
 
 fn address_space_allows(moves: usize, parts: u64) -> bool {
-    let Some(limit) = getrlimit(Resource::As).current else { return true };
+    let Some(limit) = limits::get(Resource::As).current else { return true };
     let left = limit.saturating_sub(address_space_in_use().unwrap_or(limit));
     moves as u64 * ADDRESS_SPACE_PER_MOVE * (parts - 1) <= left
 }

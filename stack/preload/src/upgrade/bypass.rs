@@ -195,6 +195,7 @@ impl Bypass {
                     }
                 }
                 Some(Arrival::End) => {
+                    self.continue_with_other_holders();
                     self.state.handle_loss(internal::peer_bytes_consumed(&self.data.stream))
                 }
                 None => break,
@@ -232,6 +233,8 @@ impl Bypass {
         self.look_for_offset()?;
         let stream = &self.data.stream;
         if self.state.must_drain() && !self.state.awaits_offset() {
+            // If this process is stopped before it has returned them, the peer takes them back.
+            let _ = internal::withhold_room(stream);
             let (before, most) = (self.drained.len(), self.room_to_drain());
             let mut drained = Vec::from(std::mem::take(&mut self.drained));
             let outcome = stream.take(most as u64).read_to_end(&mut drained);
@@ -426,6 +429,12 @@ impl Bypass {
             Some(unsent) => (unsent.bytes.len() - unsent.sent) as u64,
             None => self.backlog().saturating_sub(held_by_peer),
         }
+    }
+
+    /// The state that TCP would be in, given its `actual` one, if it had carried the ends of the streams.
+    pub fn tcp_state(&self, actual: u8) -> u8 {
+        let is_shut = self.state.writing() == Writing::Shut && !self.state.is_reset_due();
+        tcp::state_after_fins(actual, is_shut, self.has_all_arrived(), self.unsent() > 0)
     }
 
     /// The bytes that SDP has carried, in each direction.

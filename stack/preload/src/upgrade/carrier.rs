@@ -176,6 +176,9 @@ impl Carrier for Upgrade {
     fn amend_tcp_info(&self, _: &Socket, info: &mut [u8]) {
         self.0.with(|state| {
             state.count_on_sdp();
+            if let Some((bypass, tcp_state)) = state.bypass.as_ref().zip(info.first_mut()) {
+                *tcp_state = bypass.tcp_state(*tcp_state);
+            }
             state.counters.amend(info, state.bypass.as_ref().map_or(0, |bypass| bypass.unsent()));
         });
     }

@@ -272,6 +272,9 @@ impl Connection {
         let is_busy = self.with(|state| {
             let under_way = &mut state.in_kernel[direction as usize];
             *under_way = under_way.saturating_sub(1);
+            if count > 0 && state.shared.reason() == Reason::NoByte {
+                self.note_so_far(state, Reason::NeverBusy);
+            }
             state.shared.count(direction, count);
             state.activity = state.activity.saturating_add(count.min(1) + count / BYTES_PER_CALL);
             if count > 0 && state.bypass.is_none() && !state.has_peer_left {
@@ -287,7 +290,17 @@ impl Connection {
 
     #[cold]
     pub(super) fn move_if_busy(self: &Arc<Self>, fd: RawFd) {
-        if !self.with(|state| state.is_due() && self.begin_rendezvous(state, fd)) {
+        let begin = |state: &mut State| state.is_due().then(|| self.begin_rendezvous(state, fd));
+        let Some(ends) = self.with(begin).flatten() else { return };
+        if !agent::serve(self) {
+            return self.with(|state| {
+                if state.rendezvous.take().is_some() {
+                    agent::dismiss(self);
+                    self.note_obstacle(state, fd, Reason::NoThread);
+                }
+            });
+        }
+        if !ends.is_on_one_host {
             return;
         }
         self.service();
@@ -306,13 +319,18 @@ impl Connection {
         }
     }
 
-    /// True if a rendezvous on this host has begun.
-    fn begin_rendezvous(self: &Arc<Self>, state: &mut State, fd: RawFd) -> bool {
+    /// Gives its ends, if it has begun.
+    fn begin_rendezvous(self: &Arc<Self>, state: &mut State, fd: RawFd) -> Option<Ends> {
         state.activity = 0;
         let reason = match self.open_rendezvous(state, fd) {
             Ok(rendezvous) => state.rendezvous.insert(Box::new(rendezvous)).obstacle,
             Err(reason) => reason,
         };
+        self.note_obstacle(state, fd, reason);
+        state.rendezvous.as_ref().map(|rendezvous| rendezvous.ends)
+    }
+
+    fn note_obstacle(&self, state: &mut State, fd: RawFd, reason: Reason) {
         match reason {
             Reason::OtherHost | Reason::IoUring | Reason::Filter => state.shared.pin(reason),
             Reason::NoOffer | Reason::NotMet | Reason::SenderHolds => {}
@@ -322,13 +340,12 @@ impl Connection {
         // A peer that sees the mark would hold its descriptors for a move that cannot come.
         let is_unable =
             matches!(reason, Reason::Descriptors | Reason::AddressSpace | Reason::Memory)
-                || matches!(reason, Reason::NoThread | Reason::NoNetlink);
+                || matches!(reason, Reason::NoThread | Reason::NoNetlink | Reason::RefusedCall);
         diag::set_mark(fd, !is_unable && !state.shared.is_pinned.load(SeqCst));
         if reason != Reason::Ending || !state.shared.has_moved.load(SeqCst) {
             state.shared.set_reason(reason);
         }
         self.report(state);
-        state.rendezvous.as_ref().is_some_and(|rendezvous| rendezvous.ends.is_on_one_host)
     }
 
     fn open_rendezvous(self: &Arc<Self>, state: &State, fd: RawFd) -> Result<Rendezvous, Reason> {
@@ -348,8 +365,8 @@ impl Connection {
         let grant = Grant::for_move()?;
         ends.check_peer()?;
         let copy = fcntl_dupfd_cloexec(borrow(fd), 3).map_err(|_| Reason::Descriptors)?;
-        let rendezvous = Rendezvous::new(private::adopt(copy), ends, grant);
-        if agent::adopt(self) { Ok(rendezvous) } else { Err(Reason::NoThread) }
+        agent::adopt(self);
+        Ok(Rendezvous::new(private::adopt(copy), ends, grant))
     }
 
     pub(super) fn is_recalled(&self) -> bool {
@@ -423,7 +440,10 @@ impl Connection {
             Ok(Progress::Done(streams)) if state.shared.start_driving() => {
                 state.shared.is_fragile.store(!rendezvous.ends.is_on_one_host, SeqCst);
                 self.note_move(state, rendezvous.ends);
-                state.bypass = Some(Box::new(Bypass::new(*rendezvous, streams)));
+                let bypass = state.bypass.insert(Box::new(Bypass::new(*rendezvous, streams)));
+                if state.shared.has_others() {
+                    bypass.announce_sharing();
+                }
                 return Need::Watching;
             }
             Ok(Progress::Done(_)) => (Need::Nothing, Reason::SeveralUsers),

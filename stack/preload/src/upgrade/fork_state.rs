@@ -1,16 +1,14 @@
 //! What all the processes that hold one connection must agree on.
 
 use std::ops::Deref;
-use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 
-use rustix::mm::{self, MapFlags, ProtFlags};
-
 use super::Reason;
 use crate::carrier::Direction;
 use crate::process;
+use crate::shared::Shared;
 
 const NOBODY: i32 = 0;
 const SEVERAL: i32 = -1;
@@ -150,43 +148,6 @@ impl ForkSharedState {
 
     pub fn driver(&self) -> Option<i32> {
         Some(self.driver.load(SeqCst)).filter(|pid| *pid != NOBODY)
-    }
-}
-
-/// Memory that forked children share.
-pub struct Shared<T>(NonNull<T>);
-
-// SAFETY: it gives only shared references to `T`.
-unsafe impl<T: Sync> Send for Shared<T> {}
-// SAFETY: as above.
-unsafe impl<T: Sync> Sync for Shared<T> {}
-
-impl<T> Shared<T> {
-    /// # Safety
-    /// `T` is made of atomics.
-    pub unsafe fn zeroed() -> Option<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping aliases nothing.
-        let start = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), size_of::<T>(), access, MapFlags::SHARED)
-        };
-        NonNull::new(start.ok()?.cast()).map(Self)
-    }
-}
-
-impl<T> Deref for Shared<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        // SAFETY: it is mapped until `self` is dropped, and atomics are valid in any state.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl<T> Drop for Shared<T> {
-    fn drop(&mut self) {
-        // SAFETY: every reference into it borrows from `self`.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<T>()) };
     }
 }
 

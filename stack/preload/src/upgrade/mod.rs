@@ -121,7 +121,7 @@ fn start(socket: &Arc<Socket>, fd: RawFd, connection: Arc<Connection>) {
     let changing = table::exclude_fork();
     socket.set_carrier(Some(Arc::new(Upgrade(connection.clone()))));
     drop(changing);
-    connection.note_start();
+    connection.note_start(fd);
     let ban = check_process().err().filter(|reason| *reason != Reason::ProcessChange);
     if let Some(reason) = socket.needs_kernel().or(ban) {
         connection.pin(reason, Until::Writable);

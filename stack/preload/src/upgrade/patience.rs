@@ -30,10 +30,15 @@ const UNREAD_TIMEOUT: Duration = Duration::from_millis(750);
 const CLOSE_GRACE: Duration = Duration::from_millis(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 
+/// A process that dies closes its streams and its TCP socket within this time of each other.
+const CLOSING_TIME: Duration = Duration::from_millis(10);
+
 /// On `shm` the control stream's count of consumed bytes is free, and says one of these. An end of
 /// the first release leaves it at zero.
 pub const IS_INDEPENDENT: u64 = 1;
 pub const HAS_WITHDRAWN: u64 = 2;
+/// As the first, and forked processes have held the socket too.
+const IS_SHARED: u64 = 3;
 
 /// A count, and the first scan that found it so.
 #[derive(Default)]
@@ -78,7 +83,46 @@ impl Bypass {
     }
 
     pub fn is_peer_independent(&self) -> bool {
-        internal::peer_bytes_consumed(&self.control.stream) == Some(IS_INDEPENDENT)
+        let word = internal::peer_bytes_consumed(&self.control.stream);
+        matches!(word, Some(IS_INDEPENDENT | IS_SHARED))
+    }
+
+    /// Tells the peer that the socket may outlast this process.
+    pub fn announce_sharing(&self) {
+        // It may have withdrawn, which the peer must go on seeing.
+        if !self.state.is_going_back() {
+            internal::set_bytes_consumed(&self.control.stream, IS_SHARED);
+        }
+    }
+
+    /// The peer's process is gone. If another still holds its socket, the connection goes on.
+    pub(super) fn continue_with_other_holders(&mut self) {
+        let is_outlived = internal::peer_bytes_consumed(&self.control.stream) == Some(IS_SHARED)
+            && self.state.may_take_back()
+            && (self.backlog() > 0 || self.state.peer_has_finished())
+            && !tcp::ends_within(self.tcp(), CLOSING_TIME);
+        if !is_outlived {
+            return;
+        }
+        if let Err(breach) = self.look_for_offset() {
+            return self.reject(breach);
+        }
+        // The process has taken with it the duty to send a FIN.
+        if self.has_all_arrived() {
+            let _ = tcp::shut_down(self.tcp(), Shutdown::Read);
+        }
+        if let Some((_, bytes)) = self.copy_unread() {
+            self.state.take_back();
+            self.returned = Some((bytes, None));
+        }
+    }
+
+    /// What the peer's program has not read, and its place in the data stream. `None` if the peer has
+    /// taken some of that out of the shared ring.
+    fn copy_unread(&self) -> Option<(u64, Vec<u8>)> {
+        let (stream, sent) = (&self.data.stream, self.state.sent());
+        let from = internal::peer_bytes_consumed(stream)?.min(sent);
+        Some((from, internal::copy_sent(stream, (sent - from) as usize)?))
     }
 
     /// Whether TCP has ended, and it is too soon to tell if the peer has died with bytes unread.
@@ -124,10 +168,8 @@ impl Bypass {
     /// Sends again, from the shared ring, what the peer has not read. A peer that had taken some of
     /// that out of the ring before it stopped has to be waited for.
     fn take_back(&mut self, shared: &ForkSharedState) {
-        let (stream, sent) = (&self.data.stream, self.state.sent());
         if self.state.awaits_return()
-            && let Some(from) = internal::peer_bytes_consumed(stream).map(|read| read.min(sent))
-            && let Some(bytes) = internal::copy_sent(stream, (sent - from) as usize)
+            && let Some((from, bytes)) = self.copy_unread()
         {
             self.state.take_back();
             self.returned = Some((bytes, Some(Signal::Resent(from as u32))));

@@ -126,10 +126,12 @@ impl Rendezvous {
             return self.compare(comparison, streams, waker);
         }
         let forbidden =
-            if self.ends.is_on_one_host { Reason::NoUnixSockets } else { Reason::NoDevice };
+            if self.ends.is_on_one_host { Reason::RefusedCall } else { Reason::NoDevice };
         self.advance(now, waker).map_err(|error| match Reason::of_error(&error, forbidden) {
             Reason::Failed if error.kind() == ErrorKind::NotADirectory => Reason::NoDirectory,
             Reason::Failed if !self.ends.is_on_one_host => Reason::NoDevice,
+            Reason::Failed if error.raw_os_error() == Some(libc::ENOSYS) => Reason::RefusedCall,
+            Reason::Failed if error.kind() == ErrorKind::Unsupported => Reason::NoUnixSockets,
             reason => reason,
         })
     }
@@ -164,16 +166,22 @@ impl Rendezvous {
         self.accept_candidates(waker)?;
         let count = self.candidates.len();
         for mut candidate in std::mem::take(&mut self.candidates) {
-            match self.check(&mut candidate, waker).map_err(|error| error.kind()) {
-                Ok(()) => self.candidates.push(candidate),
-                Err(ErrorKind::PermissionDenied) if self.ends.is_in_one_namespace => {
+            let Err(error) = self.check(&mut candidate, waker) else {
+                self.candidates.push(candidate);
+                continue;
+            };
+            match error.kind() {
+                _ if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => {
+                    return Err(error);
+                }
+                ErrorKind::PermissionDenied if self.ends.is_in_one_namespace => {
                     self.obstacle = Reason::OtherUser;
                 }
-                Err(ErrorKind::HostUnreachable) if self.ends.meets_in_directory() => {
+                ErrorKind::HostUnreachable if self.ends.meets_in_directory() => {
                     self.obstacle = Reason::Unproven;
                 }
-                Err(ErrorKind::FileTooLarge) => return Err(ErrorKind::FileTooLarge.into()),
-                Err(_) => {}
+                ErrorKind::FileTooLarge => return Err(error),
+                _ => {}
             }
         }
         if self.listener.is_none() && self.candidates.len() < count.max(1) {

@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{self, Errno};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 use sockets_direct::State;
@@ -19,6 +20,7 @@ const FIN_WAIT1: u8 = 4;
 const FIN_WAIT2: u8 = 5;
 const CLOSE: u8 = 7;
 const CLOSE_WAIT: u8 = 8;
+const LAST_ACK: u8 = 9;
 
 /// The start of the kernel's `tcp_info`, which only ever grows.
 #[derive(Default)]
@@ -82,6 +84,12 @@ pub fn has_ended(fd: BorrowedFd<'_>) -> bool {
     kernel::poll_now(fd.as_raw_fd(), Events::RDHUP).contains(Events::RDHUP)
 }
 
+/// As [`has_ended`], but it waits for that. A signal does not cut the wait short.
+pub fn ends_within(fd: BorrowedFd<'_>, time: Duration) -> bool {
+    let mut entry = [PollFd::new(&fd, PollFlags::RDHUP)];
+    io::retry_on_intr(|| poll(&mut entry, time.try_into().ok().as_ref())) != Ok(0)
+}
+
 /// For a client, whose SYN counts as one byte.
 pub fn was_never_established(fd: BorrowedFd<'_>) -> bool {
     matches!(info(fd), Some((SYN_SENT | CLOSE, 0, _)))
@@ -93,6 +101,22 @@ pub fn state_name(fd: BorrowedFd<'_>) -> State {
         FIN_WAIT1 | FIN_WAIT2 => State::FinWait,
         CLOSE_WAIT => State::CloseWait,
         _ => State::Closed,
+    }
+}
+
+/// What `state` becomes once this end has shut down, or the peer's FIN has come.
+pub fn state_after_fins(state: u8, is_shut: bool, has_fin: bool, has_unsent: bool) -> u8 {
+    let state = match state {
+        ESTABLISHED if has_fin => CLOSE_WAIT,
+        FIN_WAIT2 if has_fin => CLOSE,
+        _ => state,
+    };
+    match state {
+        ESTABLISHED if is_shut && has_unsent => FIN_WAIT1,
+        ESTABLISHED if is_shut => FIN_WAIT2,
+        CLOSE_WAIT if is_shut && has_unsent => LAST_ACK,
+        CLOSE_WAIT if is_shut => CLOSE,
+        _ => state,
     }
 }
 

@@ -361,7 +361,7 @@ impl Bypass {
 
     /// Whether the peer has ended its stream, and TCP has brought its part.
     #[inline]
-    fn has_all_arrived(&self) -> bool {
+    pub(super) fn has_all_arrived(&self) -> bool {
         self.state.peer_has_finished()
             && match self.state.reading() {
                 Reading::Sdp | Reading::Ended => true,

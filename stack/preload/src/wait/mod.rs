@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use libc::{pollfd, sigset_t};
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 use sockets_direct::internal::{KernelPacer, Parker};
 
 pub use blocked::Blocked;
@@ -22,7 +22,7 @@ use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
 use crate::signals::{self, Caught};
 use crate::socket::Socket;
-use crate::{config, private, process};
+use crate::{config, limits, private, process};
 
 /// Ends a `poll` or its like for a signal, whatever SA_RESTART says, or for a cancellation.
 /// Once the library has fallen silent, the call starts again in the kernel.
@@ -89,7 +89,7 @@ fn poll_any_number(
         Err(Errno::INVAL) => {}
         outcome => return Ok(outcome?),
     }
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).max(1) as usize;
+    let limit = limits::get(Resource::Nofile).current.unwrap_or(u64::MAX).max(1) as usize;
     let mut timeout = timeout.map_or(PARTIAL_TIMEOUT, |timeout| timeout.min(PARTIAL_TIMEOUT));
     for (index, part) in fds.chunks_mut(limit).enumerate().rev() {
         let wait = if index == 0 { timeout } else { Duration::ZERO };

@@ -36,8 +36,16 @@ impl Move {
         self.is_going_back() && !self.lost && self.outbound.resend == Step::No
     }
 
-    /// Stops [waiting](Self::awaits_return), since the driver has the bytes itself. It must send
-    /// `Resent` before the first of them, in the [`Resend`](super::Duty::Resend) that follows.
+    /// Whether the peer has neither returned the unread bytes nor closed its socket. If its end of
+    /// the move is gone, [`take_back`](Self::take_back) before the loss then saves those bytes for
+    /// another process that has the socket.
+    pub fn may_take_back(&self) -> bool {
+        self.outbound.resend == Step::No && !self.peer_closed
+    }
+
+    /// Stops [waiting](Self::awaits_return), since the driver has the bytes itself. Unless the peer is
+    /// gone, it must send `Resent` before the first of them, in the [`Resend`](super::Duty::Resend)
+    /// that follows.
     pub fn take_back(&mut self) {
         (self.outbound.took_back, self.outbound.resend) = (true, Step::Due);
     }

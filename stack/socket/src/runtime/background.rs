@@ -27,8 +27,6 @@ pub fn report_others(list: fn() -> Vec<diag::Socket>) {
 /// From now on the thread ends, and closes its descriptors, when nothing has needed it for a while.
 pub fn end_when_idle() {
     ENDS_WHEN_IDLE.store(true, Relaxed);
-    // Its first start may come while another thread forks.
-    process::hook_fork();
 }
 
 /// One process's background thread, and the reasons to have it.

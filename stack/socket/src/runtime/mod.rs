@@ -4,6 +4,7 @@
 pub mod background;
 mod devices;
 pub mod diag;
+pub mod fork;
 pub mod parker;
 mod process;
 mod reactor;
@@ -22,7 +23,8 @@ use sdp_fabric::ForkGeneration;
 use sdp_fabric::shm::Spares;
 
 use background::Hold;
-pub(crate) use process::{inherited, yield_to_exit};
+pub(crate) use fork::inherited;
+pub(crate) use process::yield_to_exit;
 use reactor::Reactor;
 use sets::Sets;
 

@@ -87,8 +87,16 @@ impl Connection {
             state.handover = self.recall(&state);
             let may_write = state.handover == Handover::OfReadsOnly;
             let is_overdue = may_write || began.elapsed() > SHORT_WAIT;
-            let is_adopted = state.handover == Handover::Done
-                || (is_overdue && !signals::is_in_handler() && agent::adopt(self));
+            let mut is_adopted = state.handover == Handover::Done;
+            if !is_adopted && is_overdue && !signals::is_in_handler() {
+                agent::adopt(self);
+                drop(state);
+                is_adopted = agent::serve(self);
+                state = lock(&self.state);
+                if !is_adopted {
+                    agent::dismiss(self);
+                }
+            }
             if is_adopted || (may_write && direction == Some(Direction::Out)) {
                 let before = self.routing.load(SeqCst);
                 self.settle(&mut state);
@@ -262,6 +270,7 @@ impl Connection {
             }
         }
         state.shared.add_holder();
+        state.bypass.iter().for_each(|bypass| bypass.announce_sharing());
     }
 
     pub fn forked(&self) {

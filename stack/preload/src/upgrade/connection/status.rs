@@ -30,14 +30,20 @@ impl State {
 }
 
 impl Connection {
-    pub(in crate::upgrade) fn note_start(&self) {
-        if let Some(server) = self.server.filter(|_| report::is_wanted()) {
-            report::note_latest(
-                &self.id,
-                self.role,
-                server,
-                Route::SoFar(Reason::NeverBusy.text()),
-            );
+    pub(in crate::upgrade) fn note_start(&self, fd: RawFd) {
+        if report::is_wanted() {
+            let is_in_doubt = self.role == Role::Client && tcp::was_never_established(borrow(fd));
+            let reason = if is_in_doubt { Reason::NoByte } else { Reason::NeverBusy };
+            self.note_so_far(&lock(&self.state), reason);
+        }
+    }
+
+    /// Records what would be true if the process were killed now.
+    #[cold]
+    pub(super) fn note_so_far(&self, state: &State, reason: Reason) {
+        state.shared.set_reason(reason);
+        if let Some(server) = self.server {
+            report::note_latest(&self.id, self.role, server, Route::SoFar(reason.text()));
         }
     }
 
@@ -74,6 +80,8 @@ impl Connection {
             let state = lock(&self.state);
             if state.carried() == 0 && tcp::was_never_established(borrow(fd)) {
                 state.shared.set_reason(Reason::NeverConnected);
+            } else if state.shared.reason() == Reason::NoByte {
+                state.shared.set_reason(Reason::NeverBusy);
             }
         }
     }
