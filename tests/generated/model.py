@@ -505,8 +505,8 @@ class Model:
         self.die(call)
 
     def die(self, call: Step) -> None:
-        self.end_threads(self.process(call))
         self.process(call).is_stopped = False
+        self.end_threads(self.process(call))
         self.emit("died", call)
         self.close_unheld(by_death=True)
 
