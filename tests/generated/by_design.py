@@ -26,6 +26,24 @@ def possible_movers(state: State, end: int) -> set[Process]:
     return state.holders(end) | set(state.ends[end].closers)
 
 
+def shared_ends(state: State, process: Process) -> set[int]:
+    """The ends that the process may have moved, and that others hold."""
+    ends = (end for end in state.ends if process in possible_movers(state, end))
+    return {end for end in ends if state.holders(end) - {process}}
+
+
+def kill_may_lose_bytes(state: State, process: Process) -> bool:
+    """Unread bytes outlast the process that moved a connection only if its peer does."""
+    for end in shared_ends(state, process):
+        peer = state.ends[end ^ 1]
+        is_peer_lost = peer.is_closed or peer.has_lost_a_holder or process in possible_movers(state, end ^ 1)
+        # And other holders cannot learn what becomes of the bytes that it has written.
+        if may_have_unread(state, end ^ 1) or is_peer_lost and may_have_unread(state, end):
+            return True
+    peers = (end ^ 1 for end in state.ends if process in possible_movers(state, end))
+    return any(state.ends[e].has_lost_a_holder and may_have_unread(state, e) for e in peers)
+
+
 def is_stopped(state: State, end: int) -> bool:
     return any(process.is_stopped for process in possible_movers(state, end))
 
@@ -58,13 +76,10 @@ def forbids(state: State, step: Step) -> bool:
         if awaits_stopped_holder(state, answer):
             return True
     if step.verb == "kill":
-        # Unread bytes die with the process that moved the connection, which is then reset.
-        # And its other holders cannot learn what becomes of the bytes that it has written.
-        shared = [e for e in process.ends() if len(state.holders(e)) > 1]
-        return any(may_have_unread(state, e) or may_have_unread(state, e ^ 1) for e in shared)
+        return kill_may_lose_bytes(state, process)
     if step.verb in ("exec", "exit", "daemon", "sandbox"):
         # The process waits until its unread bytes are back on TCP.
-        return any(awaits_stopped_peer(state, e) for e in process.ends())
+        return any(awaits_stopped_peer(state, e) for e in process.ends() | shared_ends(state, process))
     if end not in state.ends:
         return False
     if step.verb == "refused" and state.ends[end ^ 1].is_closed and is_stopped(state, end ^ 1):

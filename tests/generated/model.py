@@ -501,6 +501,8 @@ class Model:
 
     def on_kill(self, call: Step) -> None:
         require(call.word("how") == "SIGKILL" or not self.process(call).is_stopped)
+        for end in by_design.shared_ends(self.state, self.process(call)):
+            self.state.ends[end].has_lost_a_holder = True
         self.emit("signal", call)
         self.die(call)
 

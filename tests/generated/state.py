@@ -37,6 +37,7 @@ class End:
     is_reset: bool = False
     has_error: bool = False
     was_shared: bool = False
+    has_lost_a_holder: bool = False
     # The processes that have closed it, and whose libraries may not have finished with it.
     closers: list["Process"] = field(default_factory=list)
 

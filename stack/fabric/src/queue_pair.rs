@@ -297,12 +297,12 @@ pub trait QueuePair: Any + Send {
         }
     }
 
-    /// While this is set, the peer can still [visit](Self::visit_unread_sends) the next 256 KiB or so
-    /// that this end releases.
+    /// Lets the peer still [visit](Self::visit_unread_sends) the next `len` bytes or so that this end
+    /// releases, until a call with zero. More than 256 KiB may hold the peer up.
     #[doc(hidden)]
-    fn withhold_room(&mut self, withholds: bool) {
+    fn withhold_room(&mut self, len: u32) {
         if let Some(inner) = self.wrapped() {
-            inner.withhold_room(withholds);
+            inner.withhold_room(len);
         }
     }
 

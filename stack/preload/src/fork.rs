@@ -37,6 +37,8 @@ const UNDECIDED: u8 = 0;
 const INTACT: u8 = 1;
 const BROKEN: u8 = 2;
 
+static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+
 /// The fork that a handler may break. Whoever replaces it with null has its locks.
 static BREAKABLE: AtomicPtr<Fork> = AtomicPtr::new(ptr::null_mut());
 static TURNS_LEFT: AtomicU32 = AtomicU32::new(0);
@@ -89,7 +91,6 @@ impl Fork {
 /// and each may wait for a thread that holds its lock. A thread that holds another library's lock
 /// may use a socket, and one that holds ours may call the program's allocator. So that comes first.
 pub fn hook() {
-    static IS_HOOKED: AtomicBool = AtomicBool::new(false);
     extern "C" fn before() {
         prepare(ATTEMPT.take());
     }
@@ -103,7 +104,8 @@ pub fn hook() {
 
 /// Call before another library registers `function` as a hook.
 pub fn before_foreign_hook(function: *const c_void) {
-    if !heap::is_of_programs_allocator(function) {
+    // The search takes the loader's lock, which a `dlopen` that waits for this thread may hold.
+    if !IS_HOOKED.load(SeqCst) && !heap::is_of_programs_allocator(function) {
         hook();
     }
 }
@@ -173,6 +175,7 @@ pub fn prepare(attempt: Option<u32>) {
     // SAFETY: as above.
     others.extend(sockets.iter().map(|socket| unsafe { hold(socket.mutex()) }));
     others.push(Box::new((lock(&cancel::PARKERS), lock(&private::PLACING), changing)));
+    others.push(Box::new(lock(&upgrade::UNFINISHED_RESCUES)));
     let (locks, is_released) = (Locks { heap: None, others, stack }.into(), false.into());
     let mut fork = Box::new(Fork { locks, is_released, outcome, epolls, sockets, movable });
     // Last, since all of the above allocates.

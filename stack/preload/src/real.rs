@@ -93,6 +93,14 @@ fn missing_address() -> usize {
     missing as extern "C" fn() -> isize as usize
 }
 
+/// Before version 2.34 the C library has it in another file, which the program may load only later.
+fn load_forkpty() {
+    if address_of("forkpty\0") == missing_address() {
+        // SAFETY: that file is part of the C library, and runs no code when it is loaded.
+        unsafe { libc::dlopen(c"libutil.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL) };
+    }
+}
+
 /// The next function whose name, with a NUL at its end, is `name`.
 #[cold]
 pub fn address_of(name: &str) -> usize {
@@ -126,6 +134,7 @@ macro_rules! real {
 
         /// Looks all of them up now, since that cannot be done in a signal handler.
         pub fn find_all() {
+            load_forkpty();
             $(address::$name.find();)*
         }
     };

@@ -59,7 +59,7 @@ pub fn set_send_window(stream: &SdpStream, window: usize) -> io::Result<()> {
     stream.connection().call(|engine| engine.link().set_send_window(window))
 }
 
-/// On `shm`, lets the peer's [`copy_sent`] still find the next 256 KiB that are read.
+/// On `shm`, lets the peer's [`copy_sent`] still find all that is read from now on. The peer gets no more room.
 pub fn withhold_room(stream: &SdpStream) -> io::Result<()> {
     stream.connection().call(|engine| engine.withhold_room())
 }

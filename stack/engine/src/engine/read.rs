@@ -22,8 +22,8 @@ pub(super) struct Unread {
     end: usize,
     /// The application has said that it will read no more.
     pub shut: bool,
-    /// Its sender may want even the bytes that are read from now on.
-    withholds_room: bool,
+    /// How many of the bytes that are read their sender may still want.
+    withheld: u32,
 }
 
 impl Unread {
@@ -169,7 +169,7 @@ impl Engine {
         let len = io::Read::read(&mut self.spilled, into).unwrap_or(0);
         if self.spilled.is_empty() {
             self.spilled.shrink_to_fit();
-            self.link.withhold_room(self.state.unread.withholds_room);
+            self.link.withhold_room(self.state.unread.withheld);
         }
         len
     }
@@ -251,18 +251,18 @@ impl Engine {
         let mut piece = [0; 4096];
         while self.spilled.len() < len && self.state.unread.len > 0 {
             // The bytes are still unread, and their sender may want them back.
-            self.link.withhold_room(true);
+            self.link.withhold_room(self.state.unread.withheld.max(PROMISED_BUFFERING as u32));
             let limit = piece.len().min(len - self.spilled.len());
             let taken = self.take_from_message(&mut piece[..limit]);
             self.spilled.extend(&piece[..taken]);
         }
     }
 
-    /// Leaves the next bytes that are read within their sender's reach, as the unread ones are.
+    /// Leaves all further bytes within their sender's reach, as if unread. It so gets no more room.
     #[doc(hidden)]
     pub fn withhold_room(&mut self) {
-        self.state.unread.withholds_room = true;
-        self.link.withhold_room(true);
+        self.state.unread.withheld = u32::MAX;
+        self.link.withhold_room(u32::MAX);
     }
 
     /// Frees receive buffers for a peer that may be stalled although little is unread.

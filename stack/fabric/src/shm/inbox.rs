@@ -18,10 +18,6 @@ const MAX_JUMPS: u32 = 4;
 /// The sender hears of room after this share of a ring, so that neither pays for each record.
 const REPORTS_PER_LAP: usize = 8;
 
-/// Room that is withheld beyond this is reported anyway, or a sender with the least window would
-/// wait for ever.
-const MOST_WITHHELD: u64 = (TOP_RING / REPORTS_PER_LAP + MAX_RECORD) as u64;
-
 /// A record that has been checked to lie inside its ring.
 #[derive(Clone, Copy, Debug, Default)]
 struct Record {
@@ -62,7 +58,8 @@ pub struct Inbox {
     published: u64,
     announced: u64,
     announced_level: usize,
-    is_withholding: bool,
+    /// How much room may go unreported, beyond what always may.
+    withheld: u32,
     /// The offsets of small records that were taken in a row, and not yet evicted.
     run: (usize, usize),
     /// Where the reader last found nothing to take.
@@ -85,7 +82,7 @@ impl Inbox {
             published: 0,
             announced: 0,
             announced_level: 0,
-            is_withholding: false,
+            withheld: 0,
             run: (0, 0),
             caught_up: 0,
             made_room: false,
@@ -382,7 +379,7 @@ impl Inbox {
     fn report_progress(&mut self, mapping: &Mapping) {
         let unannounced = self.oldest.position.wrapping_sub(self.announced);
         if unannounced >= (self.oldest.ring_size() / REPORTS_PER_LAP) as u64
-            && (!self.is_withholding || self.has_withheld_enough())
+            && (self.withheld == 0 || self.has_withheld_enough())
         {
             self.publish(mapping);
             (self.announced, self.announced_level) = (self.oldest.position, self.oldest.level);
@@ -391,19 +388,20 @@ impl Inbox {
         }
     }
 
-    pub fn withhold_room(&mut self, mapping: &Mapping, withholds: bool) {
-        self.is_withholding = withholds;
+    pub fn withhold_room(&mut self, mapping: &Mapping, len: u32) {
+        self.withheld = len;
         self.report_progress(mapping);
     }
 
     #[cold]
     fn has_withheld_enough(&self) -> bool {
         let Cursor { position, level, .. } = self.oldest;
-        let withheld = match self.announced_level {
+        let unannounced = match self.announced_level {
             TOP_LEVEL => position.wrapping_sub(self.announced),
             _ => position % TOP_RING as u64,
         };
-        level == TOP_LEVEL && withheld >= MOST_WITHHELD
+        level == TOP_LEVEL
+            && unannounced >= (TOP_RING / REPORTS_PER_LAP) as u64 + u64::from(self.withheld)
     }
 
     #[inline(always)]
@@ -418,7 +416,7 @@ impl Inbox {
         if self.kept == 0
             && self.oldest.level > 0
             && self.published != self.oldest.position
-            && !self.is_withholding
+            && self.withheld == 0
             // A sender that waits for room is reading that line, so each store would be a miss.
             && self.waiting_mark(mapping).is_none()
         {

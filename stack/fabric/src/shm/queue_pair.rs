@@ -446,8 +446,8 @@ impl QueuePair for ShmQueuePair {
         self.outbox.set_window(window);
     }
 
-    fn withhold_room(&mut self, withholds: bool) {
-        self.inbox.withhold_room(&self.mapping, withholds);
+    fn withhold_room(&mut self, len: u32) {
+        self.inbox.withhold_room(&self.mapping, len);
     }
 
     fn visit_unread_sends(&mut self, visit: &mut dyn FnMut(&[u8])) {

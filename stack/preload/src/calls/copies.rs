@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::IntoRawFd;
 
 use libc::pid_t;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::{descriptors, fail};
@@ -42,7 +42,13 @@ unsafe extern "C-unwind" fn daemon(keeps_directory: c_int, keeps_stdio: c_int) -
             let _ = rustix::process::chdir(c"/");
         }
         if keeps_stdio == 0 {
-            let null = rustix::fs::open(c"/dev/null", OFlags::RDWR, Mode::empty())?.into_raw_fd();
+            // A seccomp filter expects the C library's system calls.
+            let null = fs::openat(fs::CWD, c"/dev/null", OFlags::RDWR, Mode::empty())?;
+            let status = fs::statat(&null, c"", AtFlags::EMPTY_PATH)?;
+            if !FileType::from_raw_mode(status.st_mode).is_char_device() {
+                return Err(Errno::NODEV);
+            }
+            let null = null.into_raw_fd();
             (0..=libc::STDERR_FILENO).for_each(|fd| _ = descriptors::dup2(null, fd));
             if null > libc::STDERR_FILENO {
                 real::close(null);

@@ -20,7 +20,7 @@ use super::ends::Ends;
 use super::fork_state::ForkSharedState;
 use super::patience::{Clocks, IS_INDEPENDENT};
 use super::rendezvous::Rendezvous;
-use super::{rescue, tcp};
+use super::tcp;
 use crate::carrier::Direction;
 use crate::kernel;
 use crate::link::Link;
@@ -61,8 +61,7 @@ pub struct Bypass {
     /// A write has failed with the error of the reset that is due.
     pub has_reported_reset: bool,
     is_rejected: bool,
-    /// The peer has said that it writes no more to the data stream.
-    has_peer_stopped_writing: bool,
+    pub has_withdrawn: bool,
     /// Lets more than the small rings' worth be unread at the peer.
     pub large_ring: Option<Grant>,
     /// Until so many bytes have been sent, writes need not look at that.
@@ -96,7 +95,7 @@ impl Bypass {
             has_asked: false,
             has_reported_reset: false,
             is_rejected: false,
-            has_peer_stopped_writing: false,
+            has_withdrawn: false,
             large_ring: None,
             sent_limit: 0,
             clocks: Clocks::default(),
@@ -120,9 +119,7 @@ impl Bypass {
         if shared.is_recalled.load(SeqCst) {
             self.state.go_back();
         }
-        if self.state.is_going_back() || self.state.is_lost() {
-            shared.is_fragile.store(true, SeqCst);
-        }
+        shared.is_fragile.store(self.is_fragile(), SeqCst);
         if let Err(breach) = taken.and_then(|()| self.take_data()) {
             self.reject(breach);
         }
@@ -139,6 +136,7 @@ impl Bypass {
             self.state.handle_tcp_input(has_input && self.ends.is_on_one_host && !self.is_rejected);
         }
         self.do_duties(shared);
+        shared.is_fragile.store(self.is_fragile(), SeqCst);
     }
 
     pub fn do_duties(&mut self, shared: &ForkSharedState) {
@@ -189,14 +187,13 @@ impl Bypass {
                     self.state.handle(signal)?;
                     match signal {
                         Signal::Return(_) if awaits_return => self.returned = Some((bytes, None)),
-                        Signal::Back => self.has_peer_stopped_writing = true,
                         Signal::Resent(from) => self.count_duplicates(from)?,
                         _ => {}
                     }
                 }
                 Some(Arrival::End) => {
-                    self.continue_with_other_holders();
-                    self.state.handle_loss(internal::peer_bytes_consumed(&self.data.stream))
+                    self.handle_loss();
+                    break;
                 }
                 None => break,
             }
@@ -252,7 +249,7 @@ impl Bypass {
 
     /// Draining makes room, so a peer that is still writing would be kept from waiting for it.
     fn room_to_drain(&self) -> usize {
-        let is_bounded = self.has_peer_stopped_writing || self.state.is_lost();
+        let is_bounded = self.state.is_peer_going_back() || self.state.is_lost();
         let most = if is_bounded { MAX_RETURNED as usize + 1 } else { EARLY_DRAIN };
         most.saturating_sub(self.drained.len())
     }
@@ -291,7 +288,15 @@ impl Bypass {
             }
             Duty::Send(signal) => self.control.send(signal, &[]),
             Duty::EndData => drop(self.data.stream.shutdown(Shutdown::Write)),
-            Duty::EndTcp => drop(tcp::shut_down(self.tcp(), Shutdown::Write)),
+            Duty::EndTcp => {
+                if self.state.is_going_back() && self.is_peer_independent() && !self.state.is_lost()
+                {
+                    self.control.send(Signal::Finish, &[]);
+                }
+                let _ = tcp::shut_down(self.tcp(), Shutdown::Write);
+            }
+            // Only the kernel knows whether its own reset has overtaken the FIN.
+            Duty::Reset if self.has_whole_stream() && tcp::is_closed(self.tcp()) => {}
             Duty::Reset => {
                 shared.was_reset.store(true, SeqCst);
                 tcp::reset(self.tcp());
@@ -300,28 +305,7 @@ impl Bypass {
                 }
             }
             Duty::Resend => self.begin_resending(shared),
-            Duty::Rescue(mut plan) => {
-                // A socket that has been reset already has the error, unless the program has had it.
-                let is_known = self.has_reported_reset || tcp::is_closed(self.tcp());
-                let is_quiet = plan.resets && (is_known || self.has_whole_stream());
-                plan.resets &= !is_quiet;
-                shared.pin(shared.reason());
-                let drained = Vec::from(std::mem::take(&mut self.drained));
-                if let Err(error) = rescue::run(self.tcp(), plan, &drained, is_known) {
-                    let peer = self.ends.peer;
-                    log::write(
-                        Level::Warning,
-                        format_args!("unread bytes from {peer} are lost: {error}"),
-                    );
-                    // Its error may be spent. Without a shutdown, reads then fail with ENOTCONN.
-                    let _ = rustix::net::connect_unspec(self.tcp());
-                }
-                // The new connection must not take writes that the old one would have refused.
-                if is_quiet || is_known {
-                    let _ = tcp::shut_down(self.tcp(), Shutdown::Write);
-                }
-                self.state.rescued();
-            }
+            Duty::Rescue(plan) => self.rescue(plan, shared),
         }
     }
 
@@ -380,7 +364,7 @@ impl Bypass {
     /// Has `waker` woken when [`advance`](Self::advance) has more to do.
     pub fn arm(&self, waker: &Waker) -> Need {
         let (state, stream) = (&self.state, &self.data.stream);
-        let mut is_due = !state.is_lost() && self.control.arm(waker);
+        let mut is_due = !state.is_lost() && !self.awaits_close() && self.control.arm(waker);
         if (state.must_drain() && self.room_to_drain() > 0)
             || (state.is_lost() && state.awaits_offset())
         {
@@ -391,7 +375,7 @@ impl Bypass {
         if is_due {
             waker.wake_by_ref();
         }
-        if self.is_resending() || self.awaits_answer() || state.must_skip() {
+        if self.is_resending() || self.awaits_answer() || self.awaits_close() || state.must_skip() {
             Need::Retry
         } else {
             Need::Watching
@@ -400,7 +384,7 @@ impl Bypass {
 
     /// Whether the peer had ended its stream, so that, as in TCP, a reset only breaks the pipe.
     pub fn has_whole_stream(&self) -> bool {
-        self.state.peer_has_finished() && self.ends.is_on_one_host && !self.is_rejected
+        self.state.peer_has_shut_down() && self.ends.is_on_one_host && !self.is_rejected
     }
 
     /// Whether returned bytes are waiting for room in TCP.

@@ -122,6 +122,7 @@ impl Upgrade {
             if let Some(bypass) = &mut state.bypass
                 && bypass.state.writing() == Writing::Invited
                 && state.in_kernel[Direction::Out as usize] == 0
+                && !bypass.awaits_room_in_tcp()
                 && bypass.switch(&state.shared).is_err()
             {
                 state.retreat();

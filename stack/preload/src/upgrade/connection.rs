@@ -80,6 +80,8 @@ pub struct State {
     setbacks: u32,
     pub(super) handover: Handover,
     has_let_go: bool,
+    /// It has let go, and others need the connection to be back on TCP.
+    must_hand_on: bool,
     /// The last holder has closed it, and the bypass stays only for the peer's sake.
     is_closing: bool,
     /// The bypass ended with the peer's stream, so what TCP carries now is only the end.
@@ -114,6 +116,7 @@ impl Connection {
                 setbacks: 0,
                 handover: Handover::Done,
                 has_let_go: false,
+                must_hand_on: false,
                 is_closing: false,
                 has_peer_left: false,
                 counters: Counters::default(),
@@ -475,7 +478,8 @@ impl State {
     #[inline]
     fn review_throttle(&mut self) {
         self.throttle.review(|| match &self.bypass {
-            Some(bypass) => bypass.state.writing() == Writing::Tcp && !bypass.state.is_going_back(),
+            Some(bypass) if bypass.state.writing() == Writing::Tcp => !bypass.state.is_going_back(),
+            Some(bypass) => bypass.awaits_room_in_tcp(),
             None => self.rendezvous.is_some(),
         });
     }

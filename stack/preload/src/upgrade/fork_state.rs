@@ -33,6 +33,8 @@ pub struct ForkSharedState {
     pub is_pinned: AtomicBool,
     /// More than one event has pinned it.
     pub is_pinned_again: AtomicBool,
+    /// Processes that are not counted may hold it.
+    pub has_unseen_holders: AtomicBool,
     /// Someone is waiting for the driver to go back to TCP.
     pub is_recalled: AtomicBool,
     /// The peer has not answered the recall, but TCP takes writes already.
@@ -78,6 +80,7 @@ impl ForkSharedState {
     pub fn pin(&self, reason: Reason) {
         self.set_reason(reason);
         self.is_pinned_again.fetch_or(self.is_pinned.swap(true, SeqCst), SeqCst);
+        self.has_unseen_holders.fetch_or(reason.may_share(), SeqCst);
         self.is_recalled.store(true, SeqCst);
     }
 
@@ -126,9 +129,11 @@ impl ForkSharedState {
         self.driver.store(NOBODY, SeqCst);
     }
 
-    fn flags(&self) -> [&AtomicBool; 9] {
+    fn flags(&self) -> [&AtomicBool; 10] {
         let Self { is_pinned, is_pinned_again, is_recalled, is_released, is_fragile, .. } = self;
-        let Self { has_moved, is_on_one_host, has_gone_back, was_reset, .. } = self;
+        let Self {
+            has_moved, is_on_one_host, has_gone_back, was_reset, has_unseen_holders, ..
+        } = self;
         [
             is_pinned,
             is_pinned_again,
@@ -139,6 +144,7 @@ impl ForkSharedState {
             is_on_one_host,
             has_gone_back,
             was_reset,
+            has_unseen_holders,
         ]
     }
 

@@ -15,6 +15,7 @@ mod comparison;
 mod connection;
 mod control;
 mod counters;
+mod death;
 mod diag;
 mod ends;
 mod fork_state;
@@ -42,6 +43,7 @@ use carrier::Upgrade;
 pub use connection::Connection;
 use connection::{Until, sleep_since};
 pub use reason::Reason;
+pub use rescue::UNFINISHED as UNFINISHED_RESCUES;
 
 use crate::carrier::Events;
 use crate::config::Use;
@@ -315,6 +317,7 @@ pub fn before_fork(sockets: &[Arc<Socket>]) -> Vec<Arc<Connection>> {
 /// In the child, once the stack has let go of the parent's streams.
 pub fn after_fork(connections: &[Arc<Connection>]) {
     agent::forget();
+    rescue::forked();
     SUSPENSIONS.store(0, SeqCst);
     connections.iter().for_each(|connection| connection.forked());
 }

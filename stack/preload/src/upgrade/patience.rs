@@ -30,15 +30,12 @@ const UNREAD_TIMEOUT: Duration = Duration::from_millis(750);
 const CLOSE_GRACE: Duration = Duration::from_millis(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// A process that dies closes its streams and its TCP socket within this time of each other.
-const CLOSING_TIME: Duration = Duration::from_millis(10);
-
 /// On `shm` the control stream's count of consumed bytes is free, and says one of these. An end of
 /// the first release leaves it at zero.
 pub const IS_INDEPENDENT: u64 = 1;
 pub const HAS_WITHDRAWN: u64 = 2;
 /// As the first, and forked processes have held the socket too.
-const IS_SHARED: u64 = 3;
+pub const IS_SHARED: u64 = 3;
 
 /// A count, and the first scan that found it so.
 #[derive(Default)]
@@ -58,6 +55,8 @@ pub struct Clocks {
     /// With whether any input was unread then.
     closed: Option<(Instant, bool)>,
     ended: Option<Instant>,
+    /// When the peer's streams were found gone.
+    pub lost: Option<Instant>,
     reading: Standstill,
     peer_reading: Standstill,
 }
@@ -87,39 +86,9 @@ impl Bypass {
         matches!(word, Some(IS_INDEPENDENT | IS_SHARED))
     }
 
-    /// Tells the peer that the socket may outlast this process.
-    pub fn announce_sharing(&self) {
-        // It may have withdrawn, which the peer must go on seeing.
-        if !self.state.is_going_back() {
-            internal::set_bytes_consumed(&self.control.stream, IS_SHARED);
-        }
-    }
-
-    /// The peer's process is gone. If another still holds its socket, the connection goes on.
-    pub(super) fn continue_with_other_holders(&mut self) {
-        let is_outlived = internal::peer_bytes_consumed(&self.control.stream) == Some(IS_SHARED)
-            && self.state.may_take_back()
-            && (self.backlog() > 0 || self.state.peer_has_finished())
-            && !tcp::ends_within(self.tcp(), CLOSING_TIME);
-        if !is_outlived {
-            return;
-        }
-        if let Err(breach) = self.look_for_offset() {
-            return self.reject(breach);
-        }
-        // The process has taken with it the duty to send a FIN.
-        if self.has_all_arrived() {
-            let _ = tcp::shut_down(self.tcp(), Shutdown::Read);
-        }
-        if let Some((_, bytes)) = self.copy_unread() {
-            self.state.take_back();
-            self.returned = Some((bytes, None));
-        }
-    }
-
     /// What the peer's program has not read, and its place in the data stream. `None` if the peer has
     /// taken some of that out of the shared ring.
-    fn copy_unread(&self) -> Option<(u64, Vec<u8>)> {
+    pub(super) fn copy_unread(&self) -> Option<(u64, Vec<u8>)> {
         let (stream, sent) = (&self.data.stream, self.state.sent());
         let from = internal::peer_bytes_consumed(stream)?.min(sent);
         Some((from, internal::copy_sent(stream, (sent - from) as usize)?))
@@ -128,7 +97,7 @@ impl Bypass {
     /// Whether TCP has ended, and it is too soon to tell if the peer has died with bytes unread.
     pub fn doubts_end(&mut self, shared: &ForkSharedState) -> bool {
         self.advance(shared);
-        let is_explained = self.state.peer_has_finished() || self.is_read_shut;
+        let is_explained = self.state.peer_has_shut_down() || self.is_read_shut;
         self.ends.is_on_one_host
             && !is_explained
             && self.backlog() > 0
@@ -150,6 +119,7 @@ impl Bypass {
                 if has_ended {
                     let _ = tcp::shut_down(self.tcp(), Shutdown::Read);
                 }
+                self.has_withdrawn = true;
                 internal::set_bytes_consumed(&self.control.stream, HAS_WITHDRAWN);
                 // Either this finds a `Resent`, or its sender finds the withdrawal.
                 fence(SeqCst);

@@ -96,6 +96,11 @@ impl Reason {
         }
     }
 
+    /// Whether it may give the socket to a process that the library does not count.
+    pub fn may_share(self) -> bool {
+        !self.is_option() && !matches!(self, Self::Stdio | Self::Urgent | Self::Async)
+    }
+
     /// Whether it is one of the socket options, which come last.
     pub fn is_option(self) -> bool {
         self as u8 >= Self::LowWater as u8

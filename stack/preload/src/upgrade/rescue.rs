@@ -4,8 +4,9 @@
 //! open file, so every process that has it gets the bytes, whether or not it runs the library.
 
 use std::io::{self, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
@@ -14,11 +15,56 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SocketFlags, sockopt};
 use sdp_proto::upgrade::{MAX_RETURNED, Rescue};
 
+use super::bypass::Bypass;
+use super::fork_state::ForkSharedState;
 use super::tcp;
-use crate::private;
+use crate::guard::lock;
+use crate::log::{self, Level};
+use crate::{kernel, private};
 
 /// The peer's kernel has all that is still to come, so this is only for a slow link.
 const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The other ends to which threads are still writing.
+pub static UNFINISHED: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+
+/// A new other end. A forked child must not keep a copy, or the stream would never end.
+struct OtherEnd(Option<TcpStream>);
+
+impl OtherEnd {
+    fn new(stream: TcpStream) -> Self {
+        lock(&UNFINISHED).push(stream.as_raw_fd());
+        Self(Some(stream))
+    }
+
+    fn finish(self, rest: &[u8], end: End) {
+        let Some(mut stream) = self.0.as_ref() else { return };
+        if stream.write_all(rest).is_err() || end == End::Reset {
+            return;
+        }
+        // A reset would discard what has yet to be sent.
+        let may_reset = end == End::BrokenPipe
+            && stream.shutdown(Shutdown::Write).is_ok()
+            && tcp::queued(stream.as_fd(), libc::SIOCOUTQNSD) == Some(0);
+        if !may_reset {
+            let _ = sockopt::set_socket_linger(stream, None);
+        }
+    }
+}
+
+impl Drop for OtherEnd {
+    fn drop(&mut self) {
+        let mut unfinished = lock(&UNFINISHED);
+        let fd = self.0.take().map(|stream| stream.as_raw_fd());
+        unfinished.retain(|known| Some(*known) != fd);
+    }
+}
+
+/// In a child.
+pub fn forked() {
+    // SAFETY: the threads that own them are gone.
+    lock(&UNFINISHED).drain(..).for_each(|fd| drop(unsafe { OwnedFd::from_raw_fd(fd) }));
+}
 
 fn await_input(fd: BorrowedFd<'_>) -> io::Result<()> {
     match poll(&mut [PollFd::new(&fd, PollFlags::IN)], TIMEOUT.try_into().ok().as_ref())? {
@@ -63,31 +109,61 @@ fn reconnect(socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     Ok(private::adopt(other_end))
 }
 
-/// `knows_of_reset` says that the socket has had the error of a reset already.
-pub fn run(
-    socket: BorrowedFd<'_>,
-    rescue: Rescue,
-    drained: &[u8],
-    knows_of_reset: bool,
-) -> io::Result<()> {
-    let (rest, was_reset) = read_to_end(socket)?;
-    // What follows a gap is of no use.
-    let whole = rescue.join(&rest, drained);
-    let (pieces, was_reset) =
-        (whole.unwrap_or([&rest, &[], &[]]), was_reset || (whole.is_none() && !knows_of_reset));
+/// How the stream ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    Fin,
+    /// A FIN and then a reset, which only a writer notices.
+    BrokenPipe,
+    Reset,
+}
+
+impl Bypass {
+    pub(super) fn rescue(&mut self, plan: Rescue, shared: &ForkSharedState) {
+        // A socket that has been reset already has the error, unless the program has had it.
+        let is_known = self.has_reported_reset || tcp::is_closed(self.tcp());
+        let is_quiet = plan.resets && (is_known || self.has_whole_stream());
+        shared.pin(shared.reason());
+        let drained = Vec::from(std::mem::take(&mut self.drained));
+        let outcome = read_to_end(self.tcp()).and_then(|(rest, was_reset)| {
+            // What follows a gap is of no use.
+            let whole = plan.join(&rest, &drained);
+            // The FIN of a stream that has ended on SDP would have come before any reset.
+            let lacks_fin =
+                self.has_whole_stream() && self.state.peer_has_finished() && !drained.is_empty();
+            let end = match () {
+                () if whole.is_none() && (was_reset || !is_known) => End::Reset,
+                () if (was_reset && !lacks_fin) || (plan.resets && !is_quiet) => End::Reset,
+                () if was_reset || (is_quiet && !is_known) => End::BrokenPipe,
+                () if kernel::has_error(self.tcp().as_raw_fd()) => End::BrokenPipe,
+                () => End::Fin,
+            };
+            deliver(self.tcp(), whole.unwrap_or([&rest, &[], &[]]), end)
+        });
+        if let Err(error) = outcome {
+            let peer = self.ends.peer;
+            log::write(Level::Warning, format_args!("unread bytes from {peer} are lost: {error}"));
+            // Its error may be spent. Without a shutdown, reads then fail with ENOTCONN.
+            let _ = net::connect_unspec(self.tcp());
+        }
+        // The new connection must not take writes that the old one would have refused.
+        if is_quiet || is_known {
+            let _ = tcp::shut_down(self.tcp(), Shutdown::Write);
+        }
+        self.state.rescued();
+    }
+}
+
+fn deliver(socket: BorrowedFd<'_>, pieces: [&[u8]; 3], end: End) -> io::Result<()> {
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(pieces.iter().map(|piece| piece.len()).sum())?;
     pieces.iter().for_each(|piece| bytes.extend_from_slice(piece));
-    let mut other_end = TcpStream::from(reconnect(socket)?);
+    let other_end = TcpStream::from(reconnect(socket)?);
     // Until it has everything, the end of this process must not look like the end of the stream.
     tcp::reset_on_close(other_end.as_fd());
     let sent = tcp::send_most(other_end.as_fd(), &bytes)?;
-    let is_all_sent = sent == bytes.len();
-    let mut finish = move || {
-        if other_end.write_all(&bytes[sent..]).is_ok() && !was_reset && !rescue.resets {
-            let _ = sockopt::set_socket_linger(&other_end, None);
-        }
-    };
+    let (is_all_sent, other_end) = (sent == bytes.len(), OtherEnd::new(other_end));
+    let finish = move || other_end.finish(&bytes[sent..], end);
     if is_all_sent {
         finish();
         return Ok(());

@@ -5,7 +5,6 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{self, Errno};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 use sockets_direct::State;
@@ -82,12 +81,6 @@ pub fn is_closed(fd: BorrowedFd<'_>) -> bool {
 /// Whether no more bytes will arrive.
 pub fn has_ended(fd: BorrowedFd<'_>) -> bool {
     kernel::poll_now(fd.as_raw_fd(), Events::RDHUP).contains(Events::RDHUP)
-}
-
-/// As [`has_ended`], but it waits for that. A signal does not cut the wait short.
-pub fn ends_within(fd: BorrowedFd<'_>, time: Duration) -> bool {
-    let mut entry = [PollFd::new(&fd, PollFlags::RDHUP)];
-    io::retry_on_intr(|| poll(&mut entry, time.try_into().ok().as_ref())) != Ok(0)
 }
 
 /// For a client, whose SYN counts as one byte.

@@ -39,6 +39,14 @@ impl Bypass {
         Ok(())
     }
 
+    /// Whether the peer has invited, but TCP could not take a full window behind what it still holds.
+    /// Going back, and so an exit, would then wait for the peer to read.
+    pub fn awaits_room_in_tcp(&self) -> bool {
+        let is_too_much = |len| len > 0 && !tcp::could_take(self.tcp(), len as usize + WINDOW);
+        self.state.writing() == Writing::Invited
+            && tcp::queued(self.tcp(), libc::SIOCOUTQNSD).is_some_and(is_too_much)
+    }
+
     /// Switches to the data stream. No write may be under way in the kernel.
     pub fn switch(&mut self, shared: &ForkSharedState) -> Result<(), UnseenTraffic> {
         let offset = shared.on_tcp(Direction::Out);

@@ -36,11 +36,26 @@ impl Move {
         self.is_going_back() && !self.lost && self.outbound.resend == Step::No
     }
 
-    /// Whether the peer has neither returned the unread bytes nor closed its socket. If its end of
-    /// the move is gone, [`take_back`](Self::take_back) before the loss then saves those bytes for
-    /// another process that has the socket.
+    /// Whether the peer has said that it writes no more to the data stream.
+    pub fn is_peer_going_back(&self) -> bool {
+        self.is_peer_going_back
+    }
+
+    /// Whether the peer's program has ended its stream, so that a FIN is not that of its death.
+    pub fn peer_has_shut_down(&self) -> bool {
+        self.inbound.finished || self.inbound.finished_on_tcp
+    }
+
+    /// Whether the peer has said that it has closed its socket.
+    pub fn peer_has_closed(&self) -> bool {
+        self.peer_closed
+    }
+
+    /// Whether no byte has been returned or taken back. If the peer's end of the move is gone,
+    /// [`take_back`](Self::take_back) before the loss then saves the unread bytes for another process
+    /// that has its socket.
     pub fn may_take_back(&self) -> bool {
-        self.outbound.resend == Step::No && !self.peer_closed
+        self.outbound.resend == Step::No
     }
 
     /// Stops [waiting](Self::awaits_return), since the driver has the bytes itself. Unless the peer is

@@ -125,6 +125,8 @@ struct Inbound {
     /// The data stream has given its last byte.
     exhausted: bool,
     finished: bool,
+    /// The peer has shut TCP down while going back, so more may come there before the end.
+    finished_on_tcp: bool,
     drained: u32,
     returning: Step,
     taken: bool,
@@ -161,6 +163,7 @@ pub struct Move {
     is_independent: bool,
     /// Someone who reads only TCP needs the unread bytes.
     needs_kernel: bool,
+    is_peer_going_back: bool,
     peer_closed: bool,
     lost: bool,
     reset: Step,
@@ -258,8 +261,12 @@ impl Move {
         let (inbound, outbound) = (&mut self.inbound, &mut self.outbound);
         match signal {
             Signal::Ready => outbound.invited = true,
+            Signal::Finish if self.is_peer_going_back => inbound.finished_on_tcp = true,
             Signal::Finish => inbound.finished = true,
-            Signal::Back => self.stop_using_sdp(),
+            Signal::Back => {
+                self.is_peer_going_back = true;
+                self.stop_using_sdp();
+            }
             Signal::Resent(_) if self.is_independent && inbound.skip == Step::No => {
                 (inbound.taken, inbound.exhausted, inbound.drained) = (true, true, 0);
                 (inbound.returning, inbound.skip) = (Step::Done, Step::Due);
@@ -400,7 +407,10 @@ impl Move {
         if self.is_going_back() && self.inbound.exhausted {
             let must_rescue = self.needs_kernel || !self.is_independent || self.was_returned();
             if !self.lost {
-                self.inbound.returning.require();
+                // The program could not read what it had returned to a peer that is stopped.
+                if self.is_peer_going_back || self.inbound.drained == 0 || !self.is_independent {
+                    self.inbound.returning.require();
+                }
             } else if self.inbound.drained > 0 && !self.inbound.taken && must_rescue {
                 self.inbound.rescue.require();
             }

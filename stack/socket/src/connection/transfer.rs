@@ -261,7 +261,7 @@ impl Guard<'_> {
             #[inline(always)]
             |engine, _| call.poll(engine),
         );
-        if !matches!(outcome, Ok(len) if len == bytes.len()) {
+        if !matches!(outcome, Ok(len) if len == bytes.len()) && connection.flushes_at_exit {
             runtime::yield_to_exit();
         }
         match outcome {

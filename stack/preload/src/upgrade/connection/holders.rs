@@ -301,7 +301,10 @@ impl Connection {
                 self.report(state);
             }
             let bypass = state.bypass.as_mut()?;
-            if has_others || (!bypass.ends.is_on_one_host && !bypass.state.is_lost()) {
+            state.must_hand_on = has_others
+                || state.shared.has_unseen_holders.load(SeqCst)
+                || (!bypass.ends.is_on_one_host && !bypass.state.is_lost());
+            if state.must_hand_on {
                 state.shared.set_reason(Reason::SeveralUsers);
                 state.shared.is_recalled.store(true, SeqCst);
                 bypass.advance(&state.shared);
@@ -310,7 +313,7 @@ impl Connection {
                 // An `exec` that failed may have started that clock.
                 bypass.clocks.forget_close();
             }
-            state.is_closing = closes && !state.shared.is_recalled.load(SeqCst);
+            state.is_closing = closes && !state.must_hand_on;
             self.continue_closing(state);
             let bypass = state.bypass.as_mut()?;
             if state.is_closing {
@@ -344,8 +347,8 @@ impl Connection {
             // It may have a file in the meeting directory.
             state.rendezvous = None;
             let Some(bypass) = &mut state.bypass else { return true };
-            let is_needed = state.shared.is_recalled.load(SeqCst);
-            (!is_needed && bypass.may_leave(false)) || self.gives_up(state, began)
+            bypass.advance(&state.shared);
+            (!state.must_hand_on && bypass.may_leave(false)) || self.gives_up(state, began)
         })
     }
 
