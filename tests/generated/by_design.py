@@ -48,6 +48,11 @@ def is_stopped(state: State, end: int) -> bool:
     return any(process.is_stopped for process in possible_movers(state, end))
 
 
+def is_close_held_up(state: State, end: int) -> bool:
+    """A process that was handing the socket to others when it was stopped still keeps it open."""
+    return state.ends[end].may_have_copies and is_stopped(state, end) and bool(state.holders(end ^ 1))
+
+
 def awaits_stopped_peer(state: State, end: int) -> bool:
     """Only the sender can put unread bytes back on TCP."""
     return may_have_unread(state, end) and is_stopped(state, end ^ 1)
@@ -66,6 +71,14 @@ def awaits_stopped_holder(state: State, step: Step) -> bool:
     return any(other.is_stopped for end in ends for other in others.get(end, ()))
 
 
+def note_copies(state: State, step: Step) -> None:
+    ends = state.actors[step.actor].process.ends()
+    if not (step.verb in PROCESS_WIDE | {"fork", "pass"} or step.word("by")):
+        ends &= {end_of(step)} if step.word("how") in ("syscall", "unseen") else set()
+    for end in ends:
+        state.ends[end].may_have_copies = True
+
+
 def forbids(state: State, step: Step) -> bool:
     process, end = state.actors[step.actor].process, end_of(step)
     if awaits_stopped_holder(state, step):
@@ -79,7 +92,8 @@ def forbids(state: State, step: Step) -> bool:
         return kill_may_lose_bytes(state, process)
     if step.verb in ("exec", "exit", "daemon", "sandbox"):
         # The process waits until its unread bytes are back on TCP.
-        return any(awaits_stopped_peer(state, e) for e in process.ends() | shared_ends(state, process))
+        closed = {e for e, own in state.ends.items() if process in own.closers and own.may_have_copies}
+        return any(awaits_stopped_peer(state, e) for e in process.ends() | closed)
     if end not in state.ends:
         return False
     if step.verb == "refused" and state.ends[end ^ 1].is_closed and is_stopped(state, end ^ 1):

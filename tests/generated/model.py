@@ -61,6 +61,7 @@ class Model:
         require(new.actor in self.state.actors and not by_design.forbids(self.state, new))
         if new.verb not in ("signal", "kill", "stop", "continue", "pause", "join"):
             self.require_able(new)
+        by_design.note_copies(self.state, new)
         getattr(self, f"on_{new.verb}")(new)
         self.close_unheld(by_death=False)
         self.collect_finished()
@@ -402,6 +403,7 @@ class Model:
         for end, own in state.ends.items():
             if own.is_closed or state.holders(end):
                 continue
+            require(not by_design.is_close_held_up(state, end))
             own.is_closed, own.closed_by_death = True, by_death
             peer = state.ends[end ^ 1]
             if not (own.unread or own.aborts_on_close) or not state.holders(end ^ 1):
@@ -519,6 +521,8 @@ class Model:
             if blocked.verb != "chat":
                 require(not is_writing(blocked) and self.state.is_surely_asleep(blocked))
         process.is_stopped = True
+        closed = (end for end, own in self.state.ends.items() if own.is_closed)
+        require(not any(by_design.is_close_held_up(self.state, end) for end in closed))
         self.emit("signal", call.but(how="SIGSTOP"))
 
     def on_continue(self, call: Step) -> None:

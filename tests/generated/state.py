@@ -37,6 +37,8 @@ class End:
     is_reset: bool = False
     has_error: bool = False
     was_shared: bool = False
+    # Its library cannot be sure that no other process has it.
+    may_have_copies: bool = False
     has_lost_a_holder: bool = False
     # The processes that have closed it, and whose libraries may not have finished with it.
     closers: list["Process"] = field(default_factory=list)

@@ -21,7 +21,8 @@ pub fn prepare() {
     upgrade::ban(Reason::Filter);
     guard::within(|| {
         let is_native = |socket: &Arc<Socket>| {
-            socket.asked_for_sdp || socket.carrier().is_some_and(|carrier| !carrier.is_inert())
+            socket.asked_for_sdp
+                || (socket.carrier().is_some() && upgrade::connection_of(socket).is_none())
         };
         if config::get().rules.may_be_native() || table::sockets().iter().any(is_native) {
             return;

@@ -43,7 +43,10 @@ impl Bypass {
             return self.reject(breach);
         }
         let is_shared = internal::peer_bytes_consumed(&self.control.stream) == Some(IS_SHARED);
-        let may_resend = is_shared && self.state.may_take_back() && self.backlog() > 0;
+        // A write may also have crossed the peer's withdrawal.
+        let may_resend = (is_shared || self.peer_has_withdrawn())
+            && self.state.may_take_back()
+            && self.backlog() > 0;
         // The process may have taken with it the duty to send a FIN.
         let is_complete = self.has_whole_stream()
             && matches!(self.state.reading(), Reading::Sdp | Reading::Prefix(_) | Reading::Ended)

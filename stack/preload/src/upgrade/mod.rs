@@ -132,7 +132,7 @@ fn start(socket: &Arc<Socket>, fd: RawFd, connection: Arc<Connection>) {
     }
 }
 
-fn connection_of(socket: &Socket) -> Option<Arc<Connection>> {
+pub fn connection_of(socket: &Socket) -> Option<Arc<Connection>> {
     socket.carried_by(|upgrade: &Upgrade| Ok(upgrade.0.clone())).ok()
 }
 

@@ -111,7 +111,9 @@ impl Bypass {
             return;
         }
         let waited = self.clocks.going_back.get_or_insert_with(Instant::now).elapsed();
-        if waited >= ANSWER_TIMEOUT && self.is_peer_independent() {
+        let is_empty = self.ends.is_on_one_host && self.drained.is_empty();
+        let timeout = if is_empty && self.backlog() == 0 { EMPTY_TIMEOUT } else { ANSWER_TIMEOUT };
+        if waited >= timeout && self.is_peer_independent() {
             self.take_back(shared);
             let has_ended = self.state.reading() == Reading::Ended;
             if self.state.withdraw() {
@@ -128,8 +130,6 @@ impl Bypass {
                 }
             }
         }
-        let is_empty = self.ends.is_on_one_host && self.drained.is_empty();
-        let timeout = if is_empty { EMPTY_TIMEOUT } else { ANSWER_TIMEOUT };
         if waited >= timeout && self.has_settled_writes() {
             shared.is_released.store(true, SeqCst);
         }
