@@ -88,6 +88,9 @@ def forbids(state: State, step: Step) -> bool:
         answer = Step(step.number("peer"), step.verb, step.arguments).but(s=end ^ 1)
         if awaits_stopped_holder(state, answer):
             return True
+    if step.verb == "continue":
+        ends = {end_of(call) for call in state.blocked_of(process)}
+        return any(state.ends[e].may_be_recalled and awaits_stopped_peer(state, e) for e in ends)
     if step.verb == "kill":
         return kill_may_lose_bytes(state, process)
     if step.verb in ("exec", "exit", "daemon", "sandbox"):
@@ -108,6 +111,7 @@ def forbids(state: State, step: Step) -> bool:
     if step.verb in ("recv", "peek", "wait", "state", "ask") and awaits_stopped_peer(state, end):
         # The bytes reach another process, or stdio, once their sender continues.
         is_elsewhere = state.ends[end].was_shared or bool(step.word("by"))
+        is_elsewhere |= state.ends[end].may_be_recalled
         return is_elsewhere or step.word("how") in OUTSIDE_THE_LIBRARY
     # To hand on unread bytes from a peer that is gone, the socket is connected to itself.
     return step.word("how") == "addresses" and state.ends[end ^ 1].is_closed

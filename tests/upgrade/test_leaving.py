@@ -247,6 +247,38 @@ class Forks(unittest.TestCase):
         same(Background(rest, sock).result(), b"request")
         os.write(let_go, b"!")
 
+    def test_a_stopped_peer_gets_a_killed_parents_bytes_and_then_the_childs(self):
+        def ask_and_stop(sock):
+            sock.sendall(b"request")
+            os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(0.1)
+            same(rest(sock), b"from the parent, child")
+
+        go, let_go = os.pipe()
+        near, far = fresh_pair()
+        peer = fork(lambda: (near.close(), answer(far), ask_and_stop(far)))
+        far.close()
+
+        def child():
+            os.read(go, 1)
+            same(take(near, 7), b"request")
+            near.sendall(b"child")
+
+        def parent():
+            move(near)
+            fork(child)
+            near.sendall(b"from the parent, ")
+            # The request lies unread for so long that the library asks the peer to go back.
+            time.sleep(2)
+            die()
+
+        pid = fork(parent)
+        near.close()
+        reap(pid, -signal.SIGKILL)
+        os.kill(peer, signal.SIGCONT)
+        os.write(let_go, b"!")
+        reap(peer)
+
     def test_a_killed_childs_bytes_come_before_its_parents(self):
         near, far = fresh_pair()
         child = fork(lambda: (answer(far), far.sendall(b"child,"), die()))

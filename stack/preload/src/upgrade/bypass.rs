@@ -275,6 +275,9 @@ impl Bypass {
                 if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::OutOfMemory) =>
             {
                 let has_left = self.ends.is_on_one_host && error.raw_os_error().is_some();
+                if has_left {
+                    self.state.handle_hang_up();
+                }
                 self.state.handle_data_end(!has_left);
             }
             _ => {}

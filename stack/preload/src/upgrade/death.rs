@@ -24,8 +24,8 @@ impl Bypass {
 
     /// Whether another holder would miss bytes, or make the peer miss some, if this process died now.
     pub(super) fn is_fragile(&self) -> bool {
-        let could_peer_go_on =
-            || self.is_peer_independent() && self.backlog() == 0 && !self.state.must_skip();
+        let is_midway = self.is_resending() || self.state.must_skip();
+        let could_peer_go_on = || self.is_peer_independent() && self.backlog() == 0 && !is_midway;
         !self.ends.is_on_one_host
             || self.state.is_lost()
             || (self.state.is_going_back() && !could_peer_go_on())
@@ -39,19 +39,17 @@ impl Bypass {
     /// The peer's streams are gone. Call it again for as long as it [awaits](Self::awaits_close).
     pub(super) fn handle_loss(&mut self) {
         let waited = self.clocks.lost.get_or_insert_with(Instant::now).elapsed();
+        self.state.handle_hang_up();
         if let Err(breach) = self.look_for_offset() {
             return self.reject(breach);
         }
         let is_shared = internal::peer_bytes_consumed(&self.control.stream) == Some(IS_SHARED);
-        // A write may also have crossed the peer's withdrawal.
-        let may_resend = (is_shared || self.peer_has_withdrawn())
-            && self.state.may_take_back()
-            && self.backlog() > 0;
+        let may_resend = is_shared && self.state.may_take_back() && self.backlog() > 0;
         // The process may have taken with it the duty to send a FIN.
         let is_complete = self.has_whole_stream()
             && matches!(self.state.reading(), Reading::Sdp | Reading::Prefix(_) | Reading::Ended)
             && self.has_all_arrived();
-        let lacks_fin = is_complete && !tcp::has_ended(self.tcp());
+        let lacks_fin = is_complete && !tcp::has_fin_or_reset(self.tcp());
         let is_held = !self.state.peer_has_closed()
             && (lacks_fin || (may_resend && self.is_peers_socket_open()));
         if is_held && waited < CLOSING_TIME {
@@ -75,6 +73,6 @@ impl Bypass {
     fn is_peers_socket_open(&self) -> bool {
         let has_inode =
             || diag::look_up(self.ends.peer, self.ends.local).is_ok_and(|it| it.inode != 0);
-        !tcp::has_ended(self.tcp()) || (self.ends.is_in_one_namespace && has_inode())
+        !tcp::has_fin_or_reset(self.tcp()) || (self.ends.is_in_one_namespace && has_inode())
     }
 }

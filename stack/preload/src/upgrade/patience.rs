@@ -97,23 +97,21 @@ impl Bypass {
     /// Whether TCP has ended, and it is too soon to tell if the peer has died with bytes unread.
     pub fn doubts_end(&mut self, shared: &ForkSharedState) -> bool {
         self.advance(shared);
-        let is_explained = self.state.peer_has_shut_down() || self.is_read_shut;
         self.ends.is_on_one_host
-            && !is_explained
+            && !self.state.peer_has_shut_down()
             && self.backlog() > 0
-            && tcp::has_ended(self.tcp())
+            && tcp::has_fin_or_reset(self.tcp())
             && self.clocks.ended.get_or_insert_with(Instant::now).elapsed() < ANSWER_TIMEOUT
     }
 
     /// Goes on without a peer that has let its time pass, as far as that loses nothing.
     pub(super) fn check_answer(&mut self, shared: &ForkSharedState) {
-        if !self.state.is_going_back() {
+        if !self.state.is_going_back() || self.awaits_close() {
             return;
         }
         let waited = self.clocks.going_back.get_or_insert_with(Instant::now).elapsed();
-        let is_empty = self.ends.is_on_one_host && self.drained.is_empty();
-        let timeout = if is_empty && self.backlog() == 0 { EMPTY_TIMEOUT } else { ANSWER_TIMEOUT };
-        if waited >= timeout && self.is_peer_independent() {
+        // A peer that is merely slow may be writing, so only a long silence allows a withdrawal.
+        if waited >= ANSWER_TIMEOUT && self.is_peer_independent() {
             self.take_back(shared);
             let has_ended = self.state.reading() == Reading::Ended;
             if self.state.withdraw() {
@@ -130,6 +128,8 @@ impl Bypass {
                 }
             }
         }
+        let is_empty = self.ends.is_on_one_host && self.drained.is_empty();
+        let timeout = if is_empty { EMPTY_TIMEOUT } else { ANSWER_TIMEOUT };
         if waited >= timeout && self.has_settled_writes() {
             shared.is_released.store(true, SeqCst);
         }

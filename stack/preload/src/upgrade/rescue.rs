@@ -126,6 +126,8 @@ impl Bypass {
         shared.pin(shared.reason());
         let drained = Vec::from(std::mem::take(&mut self.drained));
         let outcome = read_to_end(self.tcp()).and_then(|(rest, was_reset)| {
+            // The kernel's reset may have come after the program was told of it.
+            let was_reset = was_reset && (!self.has_reported_reset || self.has_whole_stream());
             // What follows a gap is of no use.
             let whole = plan.join(&rest, &drained);
             // The FIN of a stream that has ended on SDP would have come before any reset.

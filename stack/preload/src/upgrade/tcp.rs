@@ -83,6 +83,11 @@ pub fn has_ended(fd: BorrowedFd<'_>) -> bool {
     kernel::poll_now(fd.as_raw_fd(), Events::RDHUP).contains(Events::RDHUP)
 }
 
+/// As [`has_ended`], which is also true once this end has shut down reading.
+pub fn has_fin_or_reset(fd: BorrowedFd<'_>) -> bool {
+    !matches!(info(fd), Some((ESTABLISHED | FIN_WAIT1 | FIN_WAIT2, ..)))
+}
+
 /// For a client, whose SYN counts as one byte.
 pub fn was_never_established(fd: BorrowedFd<'_>) -> bool {
     matches!(info(fd), Some((SYN_SENT | CLOSE, 0, _)))

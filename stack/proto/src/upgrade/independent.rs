@@ -95,6 +95,12 @@ impl Move {
         self.inbound.is_in_tcp = has_any;
     }
 
+    /// One of the streams shows that the peer is gone. No byte is returned to it from now on, and
+    /// [`handle_loss`](Self::handle_loss) follows.
+    pub fn handle_hang_up(&mut self) {
+        self.peer_hung_up = true;
+    }
+
     /// The kernel has ended TCP, so the peer has no more say. Drain what is there, and then call
     /// [`handle_data_end`](Self::handle_data_end).
     pub fn handle_abort(&mut self) {

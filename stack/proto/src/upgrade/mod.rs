@@ -165,6 +165,7 @@ pub struct Move {
     needs_kernel: bool,
     is_peer_going_back: bool,
     peer_closed: bool,
+    peer_hung_up: bool,
     lost: bool,
     reset: Step,
 }
@@ -407,8 +408,9 @@ impl Move {
         if self.is_going_back() && self.inbound.exhausted {
             let must_rescue = self.needs_kernel || !self.is_independent || self.was_returned();
             if !self.lost {
-                // The program could not read what it had returned to a peer that is stopped.
-                if self.is_peer_going_back || self.inbound.drained == 0 || !self.is_independent {
+                // The program could not read what it had returned to a peer that is stopped or dead.
+                let would_resend = self.is_peer_going_back && !self.peer_hung_up;
+                if would_resend || self.inbound.drained == 0 || !self.is_independent {
                     self.inbound.returning.require();
                 }
             } else if self.inbound.drained > 0 && !self.inbound.taken && must_rescue {
