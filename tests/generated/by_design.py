@@ -128,3 +128,8 @@ def blurred_in_write(state: State, end: int) -> tuple[str, ...]:
     own, peer = state.ends[end], state.ends[end ^ 1]
     is_vague = peer.closed_by_death and (peer.has_shut_writing or not own.is_reset)
     return ("EPIPE", "SIGPIPE", "ECONNRESET") if is_vague else ()
+
+
+def blurred_in_read(state: State, end: int) -> tuple[str, ...]:
+    """A holder from before the move cannot vouch for the end, once the mover has been killed."""
+    return ("EOF", "ECONNRESET") if state.ends[end].has_lost_a_holder else ()

@@ -134,6 +134,7 @@ class Model:
                 blurred = ["complete", "cut"]
             if call.word("how") == "recvmmsg":
                 blurred.append("short")
+            blurred += by_design.blurred_in_read(self.state, end_of(call))
             if 0 <= wanted <= own.unread:
                 own.unread -= wanted
             else:

@@ -279,6 +279,46 @@ class Forks(unittest.TestCase):
         os.write(let_go, b"!")
         reap(peer)
 
+    def end_after_two_kills(self, reply, waits_first):
+        """What a child reads, if its parent is killed with `reply` unread and then the stopped peer."""
+        (go, let_go), (said, say) = os.pipe(), os.pipe()
+        near, far = fresh_pair()
+
+        def reply_and_stop():
+            near.close()
+            answer(far)
+            far.sendall(reply)
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+        def child():
+            os.read(go, 1)
+            if waits_first:
+                events(near, select.POLLIN, 0)
+                os.write(say, b"!")
+            try:
+                os.write(say, b"end:" + rest(near))
+            except ConnectionResetError:
+                os.write(say, b"reset")
+
+        peer = fork(reply_and_stop)
+        far.close()
+        parent = fork(lambda: (move(near), fork(child), time.sleep(0.1), die()))
+        near.close()
+        os.waitpid(peer, os.WUNTRACED)
+        reap(parent, -signal.SIGKILL)
+        if waits_first:
+            os.write(let_go, b"!")
+            os.read(said, 1)
+        os.kill(peer, signal.SIGKILL)
+        reap(peer, -signal.SIGKILL)
+        os.write(let_go, b"!")
+        return os.read(said, 99)
+
+    def test_bytes_that_die_with_both_ends_are_no_clean_end(self):
+        for waits_first in False, True:
+            self.assertIn(self.end_after_two_kills(b"reply", waits_first), (b"reset", b"end:reply"))
+            self.assertEqual(self.end_after_two_kills(b"", waits_first), b"end:")
+
     def test_a_killed_childs_bytes_come_before_its_parents(self):
         near, far = fresh_pair()
         child = fork(lambda: (answer(far), far.sendall(b"child,"), die()))

@@ -15,7 +15,7 @@ pub use crate::runtime::parker::Parker;
 pub use crate::spin::{BriefSleep, Deadline, ThreadSpin};
 use crate::stream::SdpStream;
 pub use crate::tcp_table::parse_address as parse_tcp_table_address;
-pub use sdp_fabric::{Thread, await_removal};
+pub use sdp_fabric::{Thread, Waiter, await_removal};
 
 /// The life of the background thread.
 pub mod background {
@@ -96,6 +96,12 @@ pub fn set_bytes_consumed(stream: &SdpStream, count: u64) {
     if let Some(waiter) = stream.connection().waiter.get() {
         waiter.set_bytes_consumed(count);
     }
+}
+
+/// On `shm`, what reaches the stream's counts, and may outlast the stream.
+#[inline]
+pub fn waiter(stream: &SdpStream) -> Option<&Waiter> {
+    stream.connection().waiter.get()
 }
 
 /// The peer's latest count, at first zero. `None` on other fabrics.

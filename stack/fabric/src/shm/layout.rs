@@ -110,6 +110,8 @@ pub struct Notes {
     pub has_answered: AtomicU32,
     /// Set by an end that has finished with the connection, and keeps its mapping for another.
     pub is_spare: AtomicU32,
+    /// The `bytes_consumed` that the other side has to reach, if no byte is to be lost.
+    pub bytes_due: AtomicU64,
 }
 
 #[cfg(not(loom))]

@@ -62,6 +62,21 @@ impl Waiter {
         self.mapping.control(self.side.other()).notes.0.bytes_consumed.load(Relaxed)
     }
 
+    /// Leaves the count that the peer's bytes consumed have to reach.
+    #[doc(hidden)]
+    #[inline]
+    pub fn set_bytes_due(&self, count: u64) {
+        self.mapping.control(self.side).notes.0.bytes_due.store(count, Relaxed);
+    }
+
+    /// Whether this end has consumed all that the peer says is due. Both processes may have died.
+    #[doc(hidden)]
+    pub fn has_consumed_all(&self) -> bool {
+        let notes = |side| &self.mapping.control(side).notes.0;
+        notes(self.side.other()).bytes_due.load(Relaxed)
+            <= notes(self.side).bytes_consumed.load(Relaxed)
+    }
+
     /// Starts fetching the lines of a record that is expected at `place`. A reply touches two more
     /// pages, whose translations are slow to fetch one by one among thousands of connections.
     #[inline(always)]

@@ -74,6 +74,7 @@ fn begin(flags: u64) -> bool {
     upgrade::pin_each(Reason::Cloned, |_| true);
     let is_fork = !has(libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS | libc::CLONE_VFORK);
     if is_fork {
+        guard::within(threads::await_starts);
         fork::prepare(None);
     }
     is_fork

@@ -1,5 +1,6 @@
 //! The `epoll` calls.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
@@ -70,6 +71,32 @@ unsafe extern "C-unwind" fn epoll_ctl(
     status
 }
 
+thread_local! {
+    /// The set on which this thread waits in the kernel, and which counts it as a sleeper.
+    static SET_IN_KERNEL: Cell<Option<c_int>> = const { Cell::new(None) };
+    static AT_THREAD_END: EndsWait = const { EndsWait };
+}
+
+/// A thread that is cancelled never returns from its wait.
+struct EndsWait;
+
+impl Drop for EndsWait {
+    fn drop(&mut self) {
+        end_wait_in_kernel();
+    }
+}
+
+pub fn end_wait_in_kernel() {
+    if let Some(set) = SET_IN_KERNEL.take() {
+        guard::within(|| {
+            let _ = table::with_epoll(set, |epoll| {
+                epoll.passed();
+                Ok(())
+            });
+        });
+    }
+}
+
 unsafe fn wait(
     set: c_int,
     (events, room): (*mut epoll_event, c_int),
@@ -94,13 +121,11 @@ unsafe fn wait(
     if let Some(count) = ours(true) {
         return count;
     }
+    let _ = AT_THREAD_END.try_with(|_| ());
+    let interrupted = SET_IN_KERNEL.replace(Some(set));
     let reported = real();
-    let _ = guard::enter(|| {
-        table::with_epoll(set, |epoll| {
-            epoll.passed();
-            Ok(())
-        })
-    });
+    end_wait_in_kernel();
+    SET_IN_KERNEL.set(interrupted);
     if reported <= 0 {
         return reported;
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::{ON_KERNEL, after};
+use super::{ON_KERNEL, after, epoll};
 use crate::{real, signals, transfer};
 
 macro_rules! jumping {
@@ -10,6 +10,7 @@ macro_rules! jumping {
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(place: *mut c_void, value: c_int) {
             signals::note_jump();
+            epoll::end_wait_in_kernel();
             if let Some((fd, direction)) = ON_KERNEL.take() {
                 after(fd, |socket| transfer::passed(socket, direction, 0));
             }

@@ -9,6 +9,7 @@ use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use libc::{pthread_attr_t, pthread_t};
 pub use sockets_direct::internal::Thread;
@@ -20,6 +21,8 @@ use crate::real::{self, Address, ThreadStart};
 use crate::upgrade::{self, Suspended};
 
 const STACK_LEN: usize = 256 << 10;
+const START_TIMEOUT: Duration = Duration::from_secs(1);
+const START_POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 /// Counts of the library's threads that only grow, so that their differences are safe bounds.
 static REQUESTED: AtomicU64 = AtomicU64::new(0);
@@ -110,6 +113,16 @@ thread_local! {
 /// Whether the library has started the calling thread, which must then not wait for another of them.
 pub fn is_ours() -> bool {
     IS_OURS.get()
+}
+
+/// Waits until the library's new threads have begun. A child of `_Fork` keeps the C library's record
+/// of each, and its `setuid` would wait for ever for one that has not.
+pub fn await_starts() {
+    // A signal handler may be holding up the `malloc` that a thread's creation needs.
+    let began = Instant::now();
+    while STARTED.load(SeqCst) < REQUESTED.load(SeqCst) && began.elapsed() < START_TIMEOUT {
+        std::thread::sleep(START_POLL_INTERVAL);
+    }
 }
 
 fn any_runs() -> bool {

@@ -49,6 +49,8 @@ struct Resend {
 pub struct Bypass {
     pub state: Move,
     pub ends: Ends,
+    /// Which of its connection's moves it is.
+    pub number: u32,
     // Dropped in this order: the peer must find the streams gone before TCP ends.
     pub control: Control,
     pub data: Link,
@@ -79,7 +81,7 @@ pub struct Bypass {
 }
 
 impl Bypass {
-    pub fn new(rendezvous: Rendezvous, [control, data]: [SdpStream; 2]) -> Self {
+    pub fn new(rendezvous: Rendezvous, [control, data]: [SdpStream; 2], number: u32) -> Self {
         let Rendezvous { tcp, ends, grant, .. } = rendezvous;
         internal::set_bytes_consumed(&control, IS_INDEPENDENT);
         // It fails only for a stream that is lost, which the next read reports.
@@ -87,6 +89,7 @@ impl Bypass {
         Self {
             state: Move::independent(),
             ends,
+            number,
             control: Control::new(control),
             data: Link::plain(data),
             tcp,
@@ -303,6 +306,7 @@ impl Bypass {
             Duty::Reset => {
                 shared.was_reset.store(true, SeqCst);
                 tcp::reset(self.tcp());
+                self.set_bytes_due(0);
                 if self.has_reported_reset || self.has_whole_stream() {
                     let _ = sockopt::socket_error(self.tcp());
                 }
@@ -357,6 +361,7 @@ impl Bypass {
         shared.count(Direction::Out, unsent.bytes.len());
         tcp::push(socket);
         self.unsent = None;
+        self.set_bytes_due(0);
         self.state.resent();
     }
 

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::fcntl_dupfd_cloexec;
 use sdp_proto::upgrade::{Reading, Writing};
-use sockets_direct::internal::background::Hold;
+use sockets_direct::internal::{Waiter, background::Hold};
 
 use super::agent::{self, Need};
 use super::budget::Grant;
@@ -79,6 +79,8 @@ pub struct State {
     /// Moves that failed or ended.
     setbacks: u32,
     pub(super) handover: Handover,
+    /// In a forked child, the counts of the parent's data stream, and the number of that move.
+    inherited: Option<(Waiter, u32)>,
     has_let_go: bool,
     /// It has let go, and others need the connection to be back on TCP.
     must_hand_on: bool,
@@ -115,6 +117,7 @@ impl Connection {
                 activity: 0,
                 setbacks: 0,
                 handover: Handover::Done,
+                inherited: None,
                 has_let_go: false,
                 must_hand_on: false,
                 is_closing: false,
@@ -443,7 +446,8 @@ impl Connection {
             Ok(Progress::Done(streams)) if state.shared.start_driving() => {
                 state.shared.is_fragile.store(!rendezvous.ends.is_on_one_host, SeqCst);
                 self.note_move(state, rendezvous.ends);
-                let bypass = state.bypass.insert(Box::new(Bypass::new(*rendezvous, streams)));
+                let bypass = Bypass::new(*rendezvous, streams, state.shared.moves.load(SeqCst));
+                let bypass = state.bypass.insert(Box::new(bypass));
                 if state.shared.has_others() {
                     bypass.announce_sharing();
                 }

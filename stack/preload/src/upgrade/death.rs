@@ -22,6 +22,12 @@ impl Bypass {
         }
     }
 
+    /// Lets other holders of the peer's socket tell whether bytes have died with both processes.
+    #[inline(always)]
+    pub(super) fn set_bytes_due(&self, count: u64) {
+        internal::waiter(&self.data.stream).inspect(|waiter| waiter.set_bytes_due(count));
+    }
+
     /// Whether another holder would miss bytes, or make the peer miss some, if this process died now.
     pub(super) fn is_fragile(&self) -> bool {
         let is_midway = self.is_resending() || self.state.must_skip();

@@ -48,6 +48,10 @@ pub struct ForkSharedState {
     pub has_gone_back: AtomicBool,
     /// The bypass has reset TCP, after the kernel may have told a reader of a clean end.
     pub was_reset: AtomicBool,
+    /// The driver has died, and a FIN may hide that the peer has died too, with bytes to send again.
+    pub is_end_in_doubt: AtomicBool,
+    /// How many bypasses it has had.
+    pub moves: AtomicU32,
     /// If the driver died now, the peer could not tell whether bytes were lost.
     pub is_fragile: AtomicBool,
 }
@@ -117,6 +121,7 @@ impl ForkSharedState {
     pub fn start_driving(&self) -> bool {
         self.is_recalled.store(false, SeqCst);
         self.is_released.store(false, SeqCst);
+        self.moves.fetch_add(1, SeqCst);
         let is_driver = self.driver.compare_exchange(NOBODY, process::id(), SeqCst, SeqCst).is_ok();
         if is_driver && !self.may_drive() {
             self.stop_driving();
@@ -190,6 +195,7 @@ impl Place {
         let Some((page, index)) = pages.next() else { return false };
         let new = &page[index];
         new.driver.store(self.driver.load(SeqCst), SeqCst);
+        new.moves.store(self.moves.load(SeqCst), SeqCst);
         new.reason.store(self.reason.load(SeqCst), SeqCst);
         for (new, old) in new.flags().into_iter().zip(self.flags()) {
             new.store(old.load(SeqCst), SeqCst);

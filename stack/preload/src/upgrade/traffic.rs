@@ -83,6 +83,7 @@ impl Bypass {
             Ok(len) if self.peer_has_withdrawn() => self.count_last_write(len),
             Ok(len) => {
                 self.state.wrote(len);
+                self.set_bytes_due(self.state.sent());
                 Some(Ok(len))
             }
             Err(stop) => (stop == AGAIN).then_some(Err(AGAIN)),

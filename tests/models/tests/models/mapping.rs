@@ -69,6 +69,7 @@ fn control() -> Control {
             bytes_consumed: 0.into(),
             has_answered: 0.into(),
             is_spare: 0.into(),
+            bytes_due: 0.into(),
         }),
     }
 }

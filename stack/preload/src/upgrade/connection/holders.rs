@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::sockopt;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use sockets_direct::internal;
 
 use super::{Connection, POLL_INTERVAL, State};
 use crate::carrier::{Direction, Events};
@@ -128,8 +129,15 @@ impl Connection {
         };
         shared.set_reason(Reason::SeveralUsers);
         if is_dead(driver) {
-            if let Some(fd) = self.descriptor().filter(|_| shared.is_fragile.load(SeqCst)) {
-                tcp::reset(borrow(fd));
+            // A peer that lives sends the unread bytes again before its FIN.
+            let is_cut = |fd: &RawFd| {
+                shared.is_fragile.load(SeqCst)
+                    || (tcp::has_fin_or_reset(borrow(*fd))
+                        && state.has_all_from_sdp() == Some(false))
+            };
+            match self.descriptor().filter(is_cut) {
+                Some(fd) => tcp::reset(borrow(fd)),
+                None => shared.is_end_in_doubt.store(true, SeqCst),
             }
             shared.pin(Reason::DriverDied);
             shared.stop_driving();
@@ -215,6 +223,13 @@ impl Connection {
                     return Some(bypass.take_error());
                 }
             }
+            if state.shared.is_end_in_doubt.load(SeqCst)
+                && tcp::has_fin_or_reset(borrow(fd))
+                && state.has_all_from_sdp() != Some(true)
+            {
+                state.shared.is_end_in_doubt.store(false, SeqCst);
+                return Some(Some(libc::ECONNRESET));
+            }
             let error =
                 state.shared.was_reset.load(SeqCst).then(|| sockopt::socket_error(borrow(fd)));
             Some(error.and_then(|error| error.ok()?.err()).map(|errno| errno.raw_os_error()))
@@ -275,6 +290,10 @@ impl Connection {
 
     pub fn forked(&self) {
         let mut state = lock(&self.state);
+        if let Some(bypass) = &state.bypass {
+            let waiter = internal::waiter(&bypass.data.stream);
+            state.inherited = waiter.map(|waiter| (waiter.clone(), bypass.number));
+        }
         (state.rendezvous, state.bypass, state.in_kernel) = (None, None, [0; 2]);
         (state.activity, state.setbacks) = (0, 0);
         (state.handover, state.listing) = (Handover::Done, None);
@@ -358,6 +377,15 @@ impl Connection {
             state.shared.add_holder();
             self.needs_adoption.store(true, SeqCst);
         }
+    }
+}
+
+impl State {
+    /// Whether a driver that has died had read, or given back, all that its peer wrote to SDP. Only
+    /// a process that was forked during that move can tell.
+    fn has_all_from_sdp(&self) -> Option<bool> {
+        let (waiter, number) = self.inherited.as_ref()?;
+        (*number == self.shared.moves.load(SeqCst)).then(|| waiter.has_consumed_all())
     }
 }
 
