@@ -53,6 +53,12 @@ def is_close_held_up(state: State, end: int) -> bool:
     return state.ends[end].may_have_copies and is_stopped(state, end) and bool(state.holders(end ^ 1))
 
 
+def may_reset_overtake(state: State, end: int) -> bool:
+    """The last holder closes before the peer has sent a killed mover's unread bytes again."""
+    own, peer = state.ends[end], state.ends[end ^ 1]
+    return own.has_lost_a_holder and own.unread > 0 and peer.unread > 0
+
+
 def awaits_stopped_peer(state: State, end: int) -> bool:
     """Only the sender can put unread bytes back on TCP."""
     return may_have_unread(state, end) and is_stopped(state, end ^ 1)

@@ -405,6 +405,7 @@ class Model:
             if own.is_closed or state.holders(end):
                 continue
             require(not by_design.is_close_held_up(state, end))
+            require(not by_design.may_reset_overtake(state, end))
             own.is_closed, own.closed_by_death = True, by_death
             peer = state.ends[end ^ 1]
             if not (own.unread or own.aborts_on_close) or not state.holders(end ^ 1):

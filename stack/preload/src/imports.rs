@@ -8,7 +8,7 @@ use std::alloc::{self, Layout};
 use std::ffi::{c_char, c_int};
 use std::ptr;
 
-use crate::real::{self, Address};
+use crate::real::Address;
 use crate::threads::{ending, set_stack_size};
 
 #[cfg(target_arch = "x86_64")]
@@ -46,7 +46,10 @@ macro_rules! define_hidden {
 type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> usize;
 
 macro_rules! from_the_c_library {
-    ($($name:ident)*) => {
+    ($($plain:ident)*; $($point:ident)*) => {
+        from_the_c_library!($($plain false)* $($point true)*);
+    };
+    ($($name:ident $is_point:literal)*) => {
         $(mod $name {
             use super::{Address, Function};
 
@@ -56,7 +59,8 @@ macro_rules! from_the_c_library {
                 a: usize, b: usize, c: usize, d: usize, e: usize, f: usize,
             ) -> usize {
                 // SAFETY: the caller has met that function's contract.
-                unsafe { std::mem::transmute::<usize, Function>(ADDRESS.own())(a, b, c, d, e, f) }
+                let call = || unsafe { std::mem::transmute::<usize, Function>(ADDRESS.own())(a, b, c, d, e, f) };
+                if $is_point { crate::wait::cancel::held_off(call) } else { call() }
             }
         })*
 
@@ -72,29 +76,12 @@ macro_rules! from_the_c_library {
 
 from_the_c_library! {
     clock_gettime sched_yield
-    lseek64 pread64 pwrite64 ftruncate64 flock readlink statx
+    lseek64 ftruncate64 flock readlink statx
     mmap64 munmap mprotect process_vm_readv
-    getpid gettid getuid geteuid getrandom
-    pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_sigmask sigpending
-}
-
-// The C library's are cancellation points.
-define_hidden! {
-    nanosleep = sleep;
-    clock_nanosleep = sleep_by_clock;
-}
-
-unsafe extern "C" fn sleep(time: usize, left: usize) -> c_int {
-    // SAFETY: the caller has met the function's contract. This is the C library's own way.
-    -c_int::from(unsafe { sleep_by_clock(libc::CLOCK_REALTIME, 0, time, left) } != 0)
-}
-
-unsafe extern "C" fn sleep_by_clock(clock: c_int, flags: c_int, time: usize, left: usize) -> c_int {
-    let (clock, flags) = (clock as usize, flags as usize);
-    // SAFETY: the caller has met the function's contract, which is the system call's.
-    let status =
-        unsafe { real::syscall(libc::SYS_clock_nanosleep, clock, flags, time, left, 0, 0) };
-    if status == 0 { 0 } else { crate::guard::errno() }
+    getpid gettid getuid geteuid
+    pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_sigmask sigpending;
+    // These are cancellation points.
+    clock_nanosleep nanosleep pread64 pwrite64 getrandom
 }
 
 // The standard library takes a thread's records from `malloc`, whatever the global allocator is.

@@ -128,7 +128,8 @@ macro_rules! real {
                 let address = address::$name.for_caller();
                 // SAFETY: that is the function's signature. On Linux's 64-bit ABIs, variadic
                 // integers are passed as fixed ones are.
-                unsafe { std::mem::transmute::<usize, Function>(address)($($argument),*) }
+                let call = || unsafe { std::mem::transmute::<usize, Function>(address)($($argument),*) };
+                if crate::guard::is_inside() { crate::wait::cancel::held_off(call) } else { call() }
             }
         )*
 

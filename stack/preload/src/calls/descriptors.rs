@@ -75,8 +75,7 @@ unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
         if table::kind(fd) == Kind::Private {
             table::remove(fd);
         }
-        // The C library's is a cancellation point.
-        return real::syscall(libc::SYS_close, fd as usize, 0, 0, 0, 0, 0) as c_int;
+        return real::close(fd);
     }
     if is_hidden(fd) {
         return fail(libc::EBADF);

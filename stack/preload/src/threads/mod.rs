@@ -19,6 +19,7 @@ use crate::guard::{self, Outcome, THREAD};
 use crate::process;
 use crate::real::{self, Address, ThreadStart};
 use crate::upgrade::{self, Suspended};
+use crate::wait::cancel;
 
 const STACK_LEN: usize = 256 << 10;
 const START_TIMEOUT: Duration = Duration::from_secs(1);
@@ -133,7 +134,7 @@ fn any_runs() -> bool {
 /// jump away as `enter` returns, and what follows may be cancelled.
 fn pause() -> Outcome<ManuallyDrop<(Paused, Suspended)>> {
     guard::enter(|| {
-        let (suspended, paused) = (upgrade::suspend(), background::pause());
+        let (suspended, paused) = cancel::held_off(|| (upgrade::suspend(), background::pause()));
         last::await_end();
         REMOVED.store(ENDED.load(SeqCst), SeqCst);
         Ok(ManuallyDrop::new((paused, suspended)))

@@ -18,6 +18,7 @@ use crate::guard::lock;
 use crate::process;
 use crate::shared::Shared;
 use crate::threads::{self, Thread};
+use crate::wait::cancel;
 
 /// For work that no waker announces, such as room in TCP.
 const RETRY: Duration = Duration::from_millis(2);
@@ -112,9 +113,9 @@ fn start() -> bool {
     let Some(word) = wake_word_of(process::id()).filter(|_| !is_running && pauses == 0) else {
         return is_running && pauses == 0;
     };
-    thread.take().into_iter().for_each(Thread::join);
+    cancel::held_off(|| thread.take().into_iter().for_each(Thread::join));
     // To start the background thread itself, the agent would call the program's `malloc`.
-    let hold = Hold::new();
+    let hold = cancel::held_off(Hold::new);
     let run = move || {
         agent.run(word);
         drop(hold);

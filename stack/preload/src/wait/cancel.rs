@@ -82,6 +82,16 @@ fn set_state(state: c_int) -> c_int {
     old
 }
 
+/// For a call of the library's that may be a cancellation point. The program's first cancellation
+/// can come after this thread has entered, and so after [`suspend`] has done nothing.
+#[inline(never)]
+pub fn held_off<T>(call: impl FnOnce() -> T) -> T {
+    let state = set_state(DISABLE);
+    let result = call();
+    set_state(state);
+    result
+}
+
 /// Holds off cancellation, in a program that has used it.
 #[inline]
 pub fn suspend() -> Option<c_int> {

@@ -182,7 +182,10 @@ impl Connection {
         let began = Instant::now();
         loop {
             let state = lock(&self.state);
-            let is_released = state.shared.is_released.load(SeqCst);
+            // A stopped peer may have died since, and a read would find its FIN before its bytes.
+            let has_died = |fd| began.elapsed() < SHORT_WAIT && tcp::has_fin_or_reset(borrow(fd));
+            let is_released =
+                state.shared.is_released.load(SeqCst) && !self.descriptor().is_some_and(has_died);
             let is_done = state.bypass.is_none() && self.recall(&state) == Handover::Done;
             let is_unheard =
                 state.bypass.as_ref().is_some_and(|bypass| !bypass.state.is_going_back());
@@ -343,8 +346,18 @@ impl Connection {
                 .ok()?
                 .filter(|_| closes && !has_others && !threads::is_ours())
         });
-        // The kernel's `close` lingers only if it is the last.
         let began = Instant::now();
+        // If no other holder is left after all, the peer must find the socket closed.
+        let is_handing_on = || {
+            let state = lock(&self.state);
+            state.must_hand_on
+                && !state.shared.is_released.load(SeqCst)
+                && state.bypass.as_ref().is_some_and(|bypass| bypass.is_peer_independent())
+        };
+        while closes && !threads::is_ours() && is_handing_on() && began.elapsed() < SHORT_WAIT {
+            sleep_since(began);
+        }
+        // The kernel's `close` lingers only if it is the last.
         while linger.is_some_and(|linger| began.elapsed() < linger) && self.has_bypass() {
             sleep_since(began);
         }
