@@ -73,6 +73,9 @@ class Model:
         require(new.verb == "connect" or not new.word("s") or new.number("s") in process.slots)
         if process.is_sandboxed:
             require(not {new.verb, new.word("how")} & NOT_IN_SANDBOX and not new.word("by"))
+        if new.word("by"):
+            # A SIGCHLD that this thread blocks wakes another, which may cut MSG_WAITALL short.
+            require(all("waitall" not in c.word("flag") for c in self.state.blocked_of(process)))
         if {new.word("by"), new.word("how")} & {"_Fork", "clone"}:
             # These leave the C library's locks as other threads held them.
             require(not process.had_threads)

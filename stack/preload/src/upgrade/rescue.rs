@@ -13,7 +13,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SocketFlags, sockopt};
-use sdp_proto::upgrade::{MAX_RETURNED, Rescue};
+use sdp_proto::upgrade::{MAX_RETURNED, Rescue, Writing};
 
 use super::bypass::Bypass;
 use super::fork_state::ForkSharedState;
@@ -149,7 +149,7 @@ impl Bypass {
             let _ = net::connect_unspec(self.tcp());
         }
         // The new connection must not take writes that the old one would have refused.
-        if is_quiet || is_known {
+        if is_quiet || is_known || (self.state.writing() == Writing::Shut && !plan.resets) {
             let _ = tcp::shut_down(self.tcp(), Shutdown::Write);
         }
         self.state.rescued();
