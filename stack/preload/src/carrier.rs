@@ -223,4 +223,7 @@ pub trait Carrier: Any + Send + Sync {
 
     /// Called in a forked child.
     fn forked(&self) {}
+
+    /// Does what its drop would, which will not come.
+    fn close(&self) {}
 }

@@ -219,7 +219,7 @@ pub extern "C" fn in_child() {
         threads::after_fork();
         mem::take(&mut fork.locks.get_mut().stack).finish_in_child();
         upgrade::after_fork(&fork.movable);
-        fork.sockets.iter().filter_map(|socket| socket.carrier()).for_each(|c| c.forked());
+        fork.sockets.iter().for_each(Socket::forked);
         fork.epolls.iter().for_each(|epoll| epoll.forked());
     });
 }

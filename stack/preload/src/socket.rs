@@ -30,6 +30,8 @@ pub struct Socket {
     nonblocking: AtomicBool,
     /// Another process has it too, and may change O_NONBLOCK.
     shared: AtomicBool,
+    /// Calls of threads that a fork has left behind hold it, so it will never be dropped.
+    is_leaked: AtomicBool,
     /// A timeout has been set, so a call that waits must ask the kernel for it.
     may_time_out: AtomicBool,
     /// TCP_INQ is set.
@@ -79,6 +81,7 @@ impl Socket {
             first_fd: AtomicI32::new(-1),
             nonblocking: AtomicBool::new(nonblocking),
             shared: AtomicBool::new(false),
+            is_leaked: AtomicBool::new(false),
             may_time_out: AtomicBool::new(false),
             reports_unread: AtomicBool::new(false),
             exhaustions: AtomicU32::new(0),
@@ -229,6 +232,15 @@ impl Socket {
         self.shared.store(true, Relaxed);
     }
 
+    /// In a child. The caller has one reference, each descriptor two, and each epoll entry one.
+    pub fn forked(self: &Arc<Self>) {
+        let state = lock(&self.state);
+        let known = 1 + 2 * state.descriptors.len() + state.entry_wakers.len();
+        self.is_leaked.store(Arc::strong_count(self) > known, Relaxed);
+        drop(state);
+        self.carrier().inspect(|carrier| carrier.forked());
+    }
+
     pub fn exhaustions(&self) -> u32 {
         self.exhaustions.load(SeqCst)
     }
@@ -296,6 +308,9 @@ impl Socket {
         ended.iter().for_each(|waker| waker.end());
         if let Some(carrier) = self.lasting_carrier() {
             carrier.descriptor_closing(fd, other);
+            if other.is_none() && self.is_leaked.load(Relaxed) {
+                carrier.close();
+            }
         }
     }
 }

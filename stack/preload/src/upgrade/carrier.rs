@@ -28,7 +28,7 @@ pub struct Upgrade(pub Arc<Connection>);
 
 impl Drop for Upgrade {
     fn drop(&mut self) {
-        self.0.let_go(true);
+        self.close();
     }
 }
 
@@ -172,6 +172,10 @@ impl Carrier for Upgrade {
             self.0.note_closing(fd);
             self.0.label_as_closed(fd);
         }
+    }
+
+    fn close(&self) {
+        self.0.let_go(true);
     }
 
     fn amend_tcp_info(&self, _: &Socket, info: &mut [u8]) {
