@@ -258,8 +258,11 @@ impl World {
             self.drain(me);
         }
         let end = &mut self.ends[me];
-        end.has_withdrawn = end.state.is_going_back() && end.state.withdraw();
-        self.withdrawals += u32::from(end.has_withdrawn);
+        if end.state.is_going_back() && end.state.may_withdraw() {
+            end.state.withdraw();
+            end.has_withdrawn = true;
+            self.withdrawals += 1;
+        }
         self.do_duties(me);
     }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -60,6 +61,15 @@ impl Waiter {
     /// The peer's latest count of bytes consumed, at first zero.
     pub fn peer_bytes_consumed(&self) -> u64 {
         self.mapping.control(self.side.other()).notes.0.bytes_consumed.load(Relaxed)
+    }
+
+    /// The words that hold this end's count of bytes consumed and the peer's, for a stream that
+    /// needs no such count and uses them otherwise.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn consumed_words(&self) -> [&AtomicU64; 2] {
+        let word = |side| &self.mapping.control(side).notes.0.bytes_consumed;
+        [word(self.side), word(self.side.other())]
     }
 
     /// Leaves the count that the peer's bytes consumed have to reach.

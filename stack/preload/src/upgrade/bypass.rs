@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -17,8 +16,9 @@ use super::agent::Need;
 use super::budget::Grant;
 use super::control::{Arrival, Control};
 use super::ends::Ends;
+use super::flags::Flags;
 use super::fork_state::ForkSharedState;
-use super::patience::{Clocks, IS_INDEPENDENT};
+use super::patience::Clocks;
 use super::rendezvous::Rendezvous;
 use super::tcp;
 use crate::carrier::Direction;
@@ -63,7 +63,6 @@ pub struct Bypass {
     /// A write has failed with the error of the reset that is due.
     pub has_reported_reset: bool,
     is_rejected: bool,
-    pub has_withdrawn: bool,
     /// Lets more than the small rings' worth be unread at the peer.
     pub large_ring: Option<Grant>,
     /// Until so many bytes have been sent, writes need not look at that.
@@ -83,14 +82,15 @@ pub struct Bypass {
 impl Bypass {
     pub fn new(rendezvous: Rendezvous, [control, data]: [SdpStream; 2], number: u32) -> Self {
         let Rendezvous { tcp, ends, grant, .. } = rendezvous;
-        internal::set_bytes_consumed(&control, IS_INDEPENDENT);
+        let control = Control::new(control);
+        control.flags().into_iter().for_each(Flags::announce_independence);
         // It fails only for a stream that is lost, which the next read reports.
         let _ = internal::set_send_window(&data, WINDOW);
         Self {
             state: Move::independent(),
             ends,
             number,
-            control: Control::new(control),
+            control,
             data: Link::plain(data),
             tcp,
             read: 0,
@@ -98,7 +98,6 @@ impl Bypass {
             has_asked: false,
             has_reported_reset: false,
             is_rejected: false,
-            has_withdrawn: false,
             large_ring: None,
             sent_limit: 0,
             clocks: Clocks::default(),
@@ -182,7 +181,7 @@ impl Bypass {
         self.is_rejected = true;
     }
 
-    pub fn take_signals(&mut self) -> Result<(), Breach> {
+    fn take_signals(&mut self) -> Result<(), Breach> {
         for _ in 0..SIGNALS_PER_TURN {
             match if self.state.is_lost() { None } else { self.control.receive()? } {
                 Some(Arrival::Signal(signal, bytes)) => {
@@ -322,17 +321,8 @@ impl Bypass {
         if !bytes.is_empty() {
             tcp::reset_on_close(self.tcp());
         }
-        if let Some(signal @ Signal::Resent(from)) = announcement {
+        if let Some(signal) = announcement {
             self.control.send(signal, &[]);
-            fence(SeqCst);
-            let has_read_on = || {
-                internal::peer_bytes_consumed(&self.data.stream)
-                    .is_some_and(|read| read as u32 != from)
-            };
-            // A peer that has just gone may not have heard, and would get bytes twice.
-            if self.peer_has_withdrawn() && has_read_on() {
-                tcp::reset(self.tcp());
-            }
         }
         if bytes.is_empty() {
             return self.state.resent();

@@ -5,7 +5,9 @@ use std::io::{ErrorKind, Read, Write};
 use std::task::Waker;
 
 use sdp_proto::upgrade::{Breach, Signal};
-use sockets_direct::{Readiness, SdpStream};
+use sockets_direct::{Readiness, SdpStream, internal};
+
+use super::flags::Flags;
 
 pub enum Arrival {
     Signal(Signal, Vec<u8>),
@@ -14,7 +16,7 @@ pub enum Arrival {
 }
 
 pub struct Control {
-    pub stream: SdpStream,
+    stream: SdpStream,
     unsent: VecDeque<u8>,
     /// The start of the next signal.
     partial: Vec<u8>,
@@ -23,6 +25,13 @@ pub struct Control {
 impl Control {
     pub fn new(stream: SdpStream) -> Self {
         Self { stream, unsent: VecDeque::new(), partial: Vec::new() }
+    }
+
+    /// `None` unless the stream is on `shm`.
+    #[inline(always)]
+    pub fn flags(&self) -> Option<Flags<'_>> {
+        let [own, peer] = internal::waiter(&self.stream)?.consumed_words();
+        Some(Flags { own, peer })
     }
 
     pub fn send(&mut self, signal: Signal, mut bytes: &[u8]) {

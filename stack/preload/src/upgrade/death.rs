@@ -8,7 +8,7 @@ use sdp_proto::upgrade::Reading;
 use sockets_direct::internal;
 
 use super::bypass::Bypass;
-use super::patience::IS_SHARED;
+use super::flags::Flags;
 use super::{diag, tcp};
 
 /// A process that dies closes its streams and its TCP socket within this time of each other.
@@ -17,9 +17,7 @@ const CLOSING_TIME: Duration = Duration::from_millis(20);
 impl Bypass {
     /// Tells the peer that the socket may outlast this process.
     pub fn announce_sharing(&self) {
-        if !self.has_withdrawn {
-            internal::set_bytes_consumed(&self.control.stream, IS_SHARED);
-        }
+        self.control.flags().into_iter().for_each(Flags::announce_sharing);
     }
 
     /// Lets other holders of the peer's socket tell whether bytes have died with both processes.
@@ -49,7 +47,7 @@ impl Bypass {
         if let Err(breach) = self.look_for_offset() {
             return self.reject(breach);
         }
-        let is_shared = internal::peer_bytes_consumed(&self.control.stream) == Some(IS_SHARED);
+        let is_shared = self.control.flags().is_some_and(Flags::is_peer_shared);
         let may_resend = is_shared && self.state.may_take_back() && self.backlog() > 0;
         // The process may have taken with it the duty to send a FIN.
         let is_complete = self.has_whole_stream()

@@ -18,6 +18,7 @@ mod counters;
 mod death;
 mod diag;
 mod ends;
+mod flags;
 mod fork_state;
 mod label;
 mod owner;

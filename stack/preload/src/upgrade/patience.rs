@@ -4,7 +4,6 @@
 use std::io::ErrorKind;
 use std::net::Shutdown;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt;
@@ -12,6 +11,7 @@ use sdp_proto::upgrade::{Reading, Signal, Writing};
 use sockets_direct::{Readiness, internal};
 
 use super::bypass::Bypass;
+use super::flags::Flags;
 use super::fork_state::ForkSharedState;
 use super::{Reason, tcp};
 use crate::socket::Socket;
@@ -29,13 +29,6 @@ const UNREAD_TIMEOUT: Duration = Duration::from_millis(750);
 /// where a call that its library cannot see finds it too. It has the longer time to answer.
 const CLOSE_GRACE: Duration = Duration::from_millis(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
-
-/// On `shm` the control stream's count of consumed bytes is free, and says one of these. An end of
-/// the first release leaves it at zero.
-pub const IS_INDEPENDENT: u64 = 1;
-pub const HAS_WITHDRAWN: u64 = 2;
-/// As the first, and forked processes have held the socket too.
-pub const IS_SHARED: u64 = 3;
 
 /// A count, and the first scan that found it so.
 #[derive(Default)]
@@ -76,14 +69,8 @@ impl Bypass {
         }
     }
 
-    #[inline]
-    pub fn peer_has_withdrawn(&self) -> bool {
-        internal::peer_bytes_consumed(&self.control.stream) == Some(HAS_WITHDRAWN)
-    }
-
     pub fn is_peer_independent(&self) -> bool {
-        let word = internal::peer_bytes_consumed(&self.control.stream);
-        matches!(word, Some(IS_INDEPENDENT | IS_SHARED))
+        self.control.flags().is_some_and(Flags::is_peer_independent)
     }
 
     /// What the peer's program has not read, and its place in the data stream. `None` if the peer has
@@ -110,23 +97,9 @@ impl Bypass {
             return;
         }
         let waited = self.clocks.going_back.get_or_insert_with(Instant::now).elapsed();
-        // A peer that is merely slow may be writing, so only a long silence allows a withdrawal.
         if waited >= ANSWER_TIMEOUT && self.is_peer_independent() {
             self.take_back(shared);
-            let has_ended = self.state.reading() == Reading::Ended;
-            if self.state.withdraw() {
-                // The peer's FIN comes only when it goes on.
-                if has_ended {
-                    let _ = tcp::shut_down(self.tcp(), Shutdown::Read);
-                }
-                self.has_withdrawn = true;
-                internal::set_bytes_consumed(&self.control.stream, HAS_WITHDRAWN);
-                // Either this finds a `Resent`, or its sender finds the withdrawal.
-                fence(SeqCst);
-                if let Err(breach) = self.take_signals() {
-                    self.reject(breach);
-                }
-            }
+            self.try_withdraw();
         }
         let is_empty = self.ends.is_on_one_host && self.drained.is_empty();
         let timeout = if is_empty { EMPTY_TIMEOUT } else { ANSWER_TIMEOUT };
@@ -138,13 +111,34 @@ impl Bypass {
     /// Sends again, from the shared ring, what the peer has not read. A peer that had taken some of
     /// that out of the ring before it stopped has to be waited for.
     fn take_back(&mut self, shared: &ForkSharedState) {
-        if self.state.awaits_return()
-            && let Some((from, bytes)) = self.copy_unread()
-        {
+        let Some(flags) = self.control.flags().filter(|_| self.state.awaits_return()) else {
+            return;
+        };
+        flags.forbid_withdrawal();
+        if let Some((from, bytes)) = self.copy_unread() {
             self.state.take_back();
             self.returned = Some((bytes, Some(Signal::Resent(from as u32))));
             self.do_duties(shared);
         }
+    }
+
+    /// Leaves reading to TCP too, unless the peer has sent bytes that the program has yet to read.
+    fn try_withdraw(&mut self) {
+        let Some(flags) = self.control.flags().filter(|_| self.state.may_withdraw()) else {
+            return;
+        };
+        if flags.try_withdraw(|| self.state.must_drain() && !self.is_data_stream_empty()) {
+            // The peer's FIN comes only when it goes on.
+            if self.state.reading() == Reading::Ended {
+                let _ = tcp::shut_down(self.tcp(), Shutdown::Read);
+            }
+            self.state.withdraw();
+        }
+    }
+
+    /// False also if it has ended, which the next read of it finds.
+    fn is_data_stream_empty(&self) -> bool {
+        self.data.stream.peek(&mut [0]).is_err_and(|it| it.kind() == ErrorKind::WouldBlock)
     }
 
     /// Whether only the clock can tell that [`check_answer`](Self::check_answer) has work to do.
@@ -188,7 +182,7 @@ impl Bypass {
         self.state.reading() == Reading::Sdp
             && !self.state.is_going_back()
             && tcp::unread(self.tcp()) > 0
-            && self.data.stream.peek(&mut [0]).is_err_and(|it| it.kind() == ErrorKind::WouldBlock)
+            && self.is_data_stream_empty()
     }
 
     pub fn closed_with_unread_input(&self) -> bool {

@@ -13,6 +13,7 @@ use sockets_direct::{Readiness, internal};
 
 use super::budget::Grant;
 use super::bypass::{Bypass, WINDOW};
+use super::flags::Flags;
 use super::fork_state::ForkSharedState;
 use super::{Reason, tcp};
 use crate::carrier::{Carrier, Direction, Events};
@@ -80,7 +81,9 @@ impl Bypass {
             return None;
         }
         match self.data.send(socket, self.tcp().as_raw_fd(), from, 0) {
-            Ok(len) if self.peer_has_withdrawn() => self.count_last_write(len),
+            Ok(len) if !self.control.flags().is_none_or(Flags::confirm_write) => {
+                self.count_last_write(len)
+            }
             Ok(len) => {
                 self.state.wrote(len);
                 self.set_bytes_due(self.state.sent());

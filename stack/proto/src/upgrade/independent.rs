@@ -36,7 +36,7 @@ impl Move {
         self.is_going_back() && !self.lost && self.outbound.resend == Step::No
     }
 
-    /// Whether the peer has said that it writes no more to the data stream.
+    /// Whether the peer has sent `Back`. One that has only asked may write on until it has the answer.
     pub fn is_peer_going_back(&self) -> bool {
         self.is_peer_going_back
     }
@@ -76,18 +76,21 @@ impl Move {
         self.inbound.skip = Step::Done;
     }
 
-    /// Ends the move if all that was sent is on TCP, and nothing is unread. If this gives true,
-    /// the peer must count no further write on the data stream as sent.
-    pub fn withdraw(&mut self) -> bool {
-        let may = self.outbound.resend == Step::Done
+    /// Whether all that was sent is on TCP, no drained byte is unread, and only the peer's answer is
+    /// missing.
+    pub fn may_withdraw(&self) -> bool {
+        self.outbound.resend == Step::Done
             && self.inbound.drained == 0
+            && !self.inbound.taken
             && !self.lost
-            && !self.must_skip();
-        if may {
-            (self.inbound.taken, self.inbound.exhausted) = (true, true);
-            self.inbound.returning = Step::Done;
-        }
-        may
+    }
+
+    /// Ends a move that [may be withdrawn from](Self::may_withdraw). The driver has made sure that the
+    /// data stream is empty, and that the peer will neither count a further write there as sent nor
+    /// send a byte again.
+    pub fn withdraw(&mut self) {
+        (self.inbound.taken, self.inbound.exhausted) = (true, true);
+        self.inbound.returning = Step::Done;
     }
 
     /// Says whether TCP has bytes for the program. A reset that is due waits until it has none.

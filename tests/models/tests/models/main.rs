@@ -9,6 +9,7 @@ mod mailbox;
 mod mapping;
 mod rings;
 mod wake_ups;
+mod withdrawals;
 
 #[allow(dead_code, reason = "the models need only part of it")]
 #[path = "../../../../stack/fabric/src/shm/inbox.rs"]
@@ -18,6 +19,9 @@ mod key_slot;
 #[allow(dead_code, reason = "the models need only part of it")]
 #[path = "../../../../stack/fabric/src/shm/layout.rs"]
 mod layout;
+#[allow(dead_code, reason = "the models need only part of it")]
+#[path = "../../../../stack/preload/src/upgrade/flags.rs"]
+mod move_flags;
 #[allow(dead_code, reason = "the models need only part of it")]
 #[path = "../../../../stack/fabric/src/shm/outbox.rs"]
 mod outbox;

@@ -1,0 +1,90 @@
+"""An end that gets no answer leaves SDP alone, and loses no write that comes just then."""
+
+import contextlib
+import os
+import platform
+import signal
+import socket
+import time
+import unittest
+from pathlib import Path
+
+from support import PRELOADED, Background, answer, fork, libc, move, noise, reap, rest, same
+
+PTRACE_SYSCALL, PTRACE_SEIZE, PTRACE_INTERRUPT, PTRACE_DETACH = 24, 0x4206, 0x4207, 17
+ANY_THREAD = 0x40000000
+FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
+
+
+class TracedAgent:
+    """The library's thread in another process. It runs only when told to."""
+
+    def __init__(self, pid):
+        names = Path(f"/proc/{pid}/task").glob("*/comm")
+        (self.id,) = (int(it.parent.name) for it in names if it.read_text() == "sdp-upgrade\n")
+        if libc.ptrace(PTRACE_SEIZE, self.id, None, None) != 0:
+            raise unittest.SkipTest("needs ptrace")
+        self.request(PTRACE_INTERRUPT)
+        # Then it holds no lock.
+        while not self.is_at_sleep():
+            self.request(PTRACE_SYSCALL)
+
+    def request(self, request):
+        """False once the thread has ended."""
+        assert libc.ptrace(request, self.id, None, None) == 0
+        return os.WIFSTOPPED(os.waitpid(self.id, ANY_THREAD)[1])
+
+    def is_at_sleep(self):
+        number, _, operation, *_ = Path(f"/proc/{self.id}/syscall").read_text().split()
+        return number == FUTEX and int(operation, 16) == 0
+
+
+def kill_if_alive(pidfd):
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    os.close(pidfd)
+
+
+@unittest.skipUnless(PRELOADED and FUTEX, "needs the library, on x86-64 or AArch64")
+class Withdrawal(unittest.TestCase):
+    def start(self, body):
+        pid = fork(body)
+        self.addCleanup(kill_if_alive, os.pidfd_open(pid))
+        return pid
+
+    def test_a_write_arrives_although_it_crosses_and_its_writer_is_killed(self):
+        (to_reader, at_reader), (to_writer, at_writer) = socket.socketpair(), socket.socketpair()
+        listener = socket.create_server(("127.0.0.1", 0))
+
+        def read():
+            sock = listener.accept()[0]
+            answer(sock)
+            at_reader.send(b"!"), at_reader.recv(1)
+            returning = Background(sock.setsockopt, socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+            same(rest(sock), noise(int(at_reader.recv(20))))
+            returning.result()
+
+        def write():
+            sock = socket.create_connection(listener.getsockname())
+            move(sock)
+            for sent in range(1000):
+                at_writer.send(b"!"), at_writer.recv(1)
+                sock.sendall(noise(1, sent))
+
+        reader, writer = self.start(read), self.start(write)
+        to_reader.recv(1), to_writer.recv(1)
+        silent, withdrawing = TracedAgent(writer), TracedAgent(reader)
+        to_reader.send(b"!")
+        sent, began = 0, time.monotonic()
+        while withdrawing.request(PTRACE_SYSCALL) and (not sent or time.monotonic() < began + 1):
+            # It wakes often, and has other calls to make only when its half second is over.
+            if not sent and time.monotonic() > began + 0.4 and not withdrawing.is_at_sleep():
+                to_writer.send(b"!"), to_writer.recv(1)
+                sent = 1
+        libc.ptrace(PTRACE_DETACH, withdrawing.id, None, None)
+        os.kill(writer, signal.SIGKILL)
+        os.waitpid(silent.id, ANY_THREAD)
+        reap(writer, -signal.SIGKILL)
+        to_reader.send(b"%d" % sent)
+        reap(reader)
+        self.assertEqual(sent, 1)
