@@ -80,7 +80,8 @@ impl WakeWord {
         self.0.load(Ordering::Acquire) & CLOSED != 0
     }
 
-    /// Call after publishing. `None`, the usual answer between busy ends, means nothing to do.
+    /// Call after publishing. `None`, the usual answer between busy ends, means nothing to do. The
+    /// preload library relies on the fence too, when it reads its peer's flags after a write.
     #[inline(always)]
     pub fn announce(&self, change: Change) -> Option<Duties> {
         fence(Ordering::SeqCst);

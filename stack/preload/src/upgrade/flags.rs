@@ -2,7 +2,7 @@
 //!
 //! An end withdraws when it stops using SDP without its peer's answer. The peer may be sending at that
 //! moment, and either process may be stopped or killed at any step. So neither waits for the other:
-//! whichever changes the word first has decided for both.
+//! the end announces the withdrawal, and confirms it by a compare-and-swap that the peer can make fail.
 
 #[cfg(not(loom))]
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 #[cfg(loom)]
 use loom::sync::atomic::{AtomicU64, Ordering, fence};
 
-/// It can go back without an answer. Version 0.1.0 sets no flag, and reads none.
+/// The word's owner can go back without an answer. Version 0.1.0 sets no flag, and reads none.
 const INDEPENDENT: u64 = 1;
-/// Forked processes have held its socket.
+/// Forked processes have held the owner's socket.
 const SHARED: u64 = 1 << 1;
-/// It is about to withdraw, unless the peer clears this flag.
+/// The owner is about to withdraw, unless the peer clears this flag.
 const WITHDRAWING: u64 = 1 << 2;
 const WITHDRAWN: u64 = 1 << 3;
 /// The peer sets this. TCP may bring bytes twice, and only the peer's `Resent` tells which.
@@ -45,8 +45,8 @@ impl Flags<'_> {
         self.peer.load(Ordering::Relaxed) & (SHARED | WITHDRAWN) == SHARED
     }
 
-    /// Withdraws, unless the data stream `has_input` or the peer is sending. After true, this end has
-    /// read every byte that the peer counts as sent, and TCP brings none of them again.
+    /// Withdraws, unless the data stream `has_input`, or the peer is writing or has forbidden it. After
+    /// true, this end has read every byte that the peer counts as sent, and TCP brings none again.
     pub fn try_withdraw(self, has_input: impl FnOnce() -> bool) -> bool {
         let begun = self.own.fetch_or(WITHDRAWING, Ordering::Relaxed) | WITHDRAWING;
         // Either `has_input` finds a write, or its writer finds the flag.
@@ -57,16 +57,17 @@ impl Flags<'_> {
             && is_clear
     }
 
-    /// Call after a write to the data stream, which ends in a full fence. False if the peer has
-    /// withdrawn, and so will read no more than it has.
+    /// Call after a write to the data stream, which ends in the full fence of `WakeWord::announce`.
+    /// False if the peer has withdrawn, and so will read no more than it has.
     #[inline(always)]
     pub fn confirm_write(self) -> bool {
         self.peer.load(Ordering::Relaxed) & (WITHDRAWING | WITHDRAWN) == 0
             || self.peer.fetch_and(!WITHDRAWING, Ordering::Acquire) & WITHDRAWN == 0
     }
 
-    /// Call before looking at what to send again. If the peer has withdrawn already, that is nothing.
-    pub fn forbid_withdrawal(self) {
-        self.peer.fetch_or(AWAITS_RESENT, Ordering::Acquire);
+    /// Call before sending bytes again to a peer that may yet read them from the data stream. False if
+    /// it has withdrawn already, and so has read them all.
+    pub fn forbid_withdrawal(self) -> bool {
+        self.peer.fetch_or(AWAITS_RESENT, Ordering::Relaxed) & WITHDRAWN == 0
     }
 }

@@ -111,11 +111,12 @@ impl Bypass {
     /// Sends again, from the shared ring, what the peer has not read. A peer that had taken some of
     /// that out of the ring before it stopped has to be waited for.
     fn take_back(&mut self, shared: &ForkSharedState) {
-        let Some(flags) = self.control.flags().filter(|_| self.state.awaits_return()) else {
-            return;
-        };
-        flags.forbid_withdrawal();
-        if let Some((from, bytes)) = self.copy_unread() {
+        if self.state.awaits_return()
+            && let Some((mut from, mut bytes)) = self.copy_unread()
+        {
+            if !bytes.is_empty() && !self.control.flags().is_some_and(Flags::forbid_withdrawal) {
+                (from, bytes) = (self.state.sent(), Vec::new());
+            }
             self.state.take_back();
             self.returned = Some((bytes, Some(Signal::Resent(from as u32))));
             self.do_duties(shared);

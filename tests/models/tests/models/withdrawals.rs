@@ -75,8 +75,8 @@ fn nothing_is_sent_again_to_an_end_that_withdraws() {
         let direction = Arc::new(Direction::default());
         let (sent, writer) = (direction.write(), direction.clone());
         let resending = thread::spawn(move || {
-            writer.writer().forbid_withdrawal();
-            sent - writer.consumed.load(Relaxed)
+            let unread = sent - writer.consumed.load(Relaxed);
+            if unread > 0 && writer.writer().forbid_withdrawal() { unread } else { 0 }
         });
         let has_withdrawn = direction.read_and_withdraw().is_some();
         let resent = resending.join().unwrap();
