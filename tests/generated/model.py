@@ -174,7 +174,7 @@ class Model:
     def on_storm(self, call: Step) -> None:
         self.add_unread(call, call.number("n"))
         require(self.pair(call)[1].unread <= ARRIVES)
-        self.call(call)
+        self.call(self.checked_transfer(call))
 
     def on_fill(self, call: Step) -> None:
         require(not self.state.reader(end_of(call) ^ 1))

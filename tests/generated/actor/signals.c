@@ -50,7 +50,8 @@ void install_handlers(void) {
 
 // A handler sends n bytes, one at a time, while the thread is in malloc or in a call on the socket.
 const char *do_storm(Command command) {
-  snprintf(tick_command, LINE, "send s=%ld n=1 how=send", number(command, "s"));
+  const char *via = strstr(command, " via=") ?: "";
+  snprintf(tick_command, LINE, "send s=%ld n=1 how=send%s", number(command, "s"), via);
   ticks_left = number(command, "n");
   ticks_failed = 0;
   struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGALRM};
