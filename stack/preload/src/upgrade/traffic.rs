@@ -340,6 +340,13 @@ impl Bypass {
         error.filter(|_| !std::mem::replace(&mut self.has_reported_reset, true))
     }
 
+    /// Whether [`take_error`](Self::take_error) would report the reset that is due.
+    #[cold]
+    fn is_reset_unreported(&self) -> bool {
+        !self.has_reported_reset
+            && (!tcp::is_closed(self.tcp()) || kernel::has_error(self.tcp().as_raw_fd()))
+    }
+
     /// What `FIONREAD` gives, unless the kernel alone knows.
     pub fn count_readable(&mut self, shared: &ForkSharedState) -> Option<u64> {
         self.poll(shared, Events::IN);
@@ -400,7 +407,7 @@ impl Bypass {
         }
         if state.is_reset_due() {
             events |= Events::HUP | Events::RDHUP;
-            events.set(Events::ERR, !self.has_reported_reset);
+            events.set(Events::ERR, self.is_reset_unreported());
         }
         events
     }
