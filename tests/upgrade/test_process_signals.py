@@ -25,6 +25,11 @@ class Handlers(unittest.TestCase):
     def test_a_connection_moves_after_a_jump_out_of_a_read(self):
         run_client("jump_out_of_read")
 
+    def test_a_thread_is_cancelled_although_that_is_asynchronous(self):
+        for way in 4 * ("jump", "handler", "asked"):
+            with self.subTest(way):
+                run_client("cancel_asynchronously", way)
+
 
 class Forks(unittest.TestCase):
     def test_a_child_of_clone_writes_in_its_turn(self):

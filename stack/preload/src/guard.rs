@@ -127,10 +127,9 @@ pub fn enter<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     thread.set_inside(true);
     // SAFETY: every thread has an errno, and a `Cell` allows for the C library's writes to it.
     let errno = unsafe { &*libc::__errno_location().cast::<Cell<c_int>>() };
-    let (code, cancel_state) = (errno.get(), cancel::suspend());
+    let (code, suspension) = (errno.get(), cancel::suspend());
     let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Stop::Errno(libc::EIO)));
-    cancel::resume(cancel_state);
-    thread.set_inside(false);
+    cancel::resume(suspension, || thread.set_inside(false));
     if thread.signals.any() {
         signals::deliver(&thread.signals);
     }

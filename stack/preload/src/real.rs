@@ -270,6 +270,7 @@ real! {
     fn pthread_create(thread: *mut pthread_t, attributes: *const pthread_attr_t, start: ThreadStart,
         argument: *mut c_void) -> c_int;
     fn pthread_cancel(thread: pthread_t) -> c_int;
+    fn pthread_setcanceltype(kind: c_int, old: *mut c_int) -> c_int;
     fn __register_atfork(prepare: ForkHook, parent: ForkHook, child: ForkHook, owner: *mut c_void)
         -> c_int;
 }

@@ -15,6 +15,7 @@ use std::{mem, ptr};
 use libc::{pollfd, sighandler_t, siginfo_t, sigset_t};
 
 use crate::guard::{self, THREAD};
+use crate::wait::cancel;
 use crate::{process, real};
 
 type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
@@ -106,7 +107,9 @@ unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context
     let was_in_handler = IS_IN_HANDLER.replace(true);
     // SAFETY: it was stored before the wrapper was installed. The kernel too passes three arguments
     // to a handler that takes one.
-    unsafe { mem::transmute::<usize, Handler>(handler)(signal, info, context) };
+    cancel::deferred(|| unsafe {
+        mem::transmute::<usize, Handler>(handler)(signal, info, context)
+    });
     IS_IN_HANDLER.set(was_in_handler);
 }
 

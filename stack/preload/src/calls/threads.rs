@@ -72,6 +72,12 @@ unsafe extern "C-unwind" fn pthread_cancel(thread: pthread_t) -> c_int {
     status
 }
 
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn pthread_setcanceltype(kind: c_int, old: *mut c_int) -> c_int {
+    cancel::note_type(kind);
+    real::pthread_setcanceltype(kind, old)
+}
+
 /// What `pthread_atfork` calls.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn __register_atfork(

@@ -2,19 +2,25 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Wake;
 
 use sockets_direct::internal::Parker;
 
 use crate::guard::{Outcome, Stop, lock};
+use crate::real;
 
 const DISABLE: c_int = 1;
+const DEFERRED: c_int = 0;
 
-/// Calls of `pthread_cancel` so far, whichever thread they were for.
+/// Calls of `pthread_cancel` so far, whichever thread they were for. It is above zero too once any
+/// thread [is asynchronous](IS_ASYNCHRONOUS).
 static REQUESTS: AtomicU32 = AtomicU32::new(0);
+
+/// The program has asked that a thread's cancellation may act at any instruction.
+static IS_ASYNCHRONOUS: AtomicBool = AtomicBool::new(false);
 
 /// The parker of every thread that has slept in the library.
 pub static PARKERS: Mutex<Vec<Weak<Parker>>> = Mutex::new(Vec::new());
@@ -82,6 +88,29 @@ fn set_state(state: c_int) -> c_int {
     old
 }
 
+fn set_type(kind: c_int) -> c_int {
+    let mut old = DEFERRED;
+    // SAFETY: `old` is writable.
+    unsafe { real::pthread_setcanceltype(kind, &mut old) };
+    old
+}
+
+/// The program gives a thread this type of cancellation.
+pub fn note_type(kind: c_int) {
+    if kind != DEFERRED && !IS_ASYNCHRONOUS.load(SeqCst) {
+        REQUESTS.fetch_add(1, SeqCst);
+        IS_ASYNCHRONOUS.store(true, SeqCst);
+    }
+}
+
+/// Runs a signal handler. The C library makes cancellation asynchronous during a blocking call, and
+/// it would stay so in a handler that interrupts the call, and for good after a jump out of that.
+pub fn deferred(handler: impl FnOnce()) {
+    let kind = (!IS_ASYNCHRONOUS.load(SeqCst)).then(|| set_type(DEFERRED));
+    handler();
+    kind.filter(|kind| *kind != DEFERRED).map(set_type);
+}
+
 /// For a call of the library's that may be a cancellation point. The program's first cancellation
 /// can come after this thread has entered, and so after [`suspend`] has done nothing.
 #[inline(never)]
@@ -92,15 +121,32 @@ pub fn held_off<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Holds off cancellation, in a program that has used it.
-#[inline]
-pub fn suspend() -> Option<c_int> {
-    (REQUESTS.load(Relaxed) != 0).then(|| set_state(DISABLE))
+/// The thread's settings before [`suspend`].
+#[derive(Clone, Copy)]
+pub struct Suspension {
+    state: c_int,
+    kind: c_int,
 }
 
+/// Holds off cancellation, in a program that has used it.
 #[inline]
-pub fn resume(state: Option<c_int>) {
-    if let Some(state) = state {
-        set_state(state);
+pub fn suspend() -> Option<Suspension> {
+    #[cold]
+    fn begin() -> Suspension {
+        let state = set_state(DISABLE);
+        let kind = if IS_ASYNCHRONOUS.load(Relaxed) { set_type(DEFERRED) } else { DEFERRED };
+        Suspension { state, kind }
+    }
+    (REQUESTS.load(Relaxed) != 0).then(begin)
+}
+
+/// An asynchronous cancellation acts at once, so the thread must `leave` the library before that.
+#[inline(always)]
+pub fn resume(suspension: Option<Suspension>, leave: impl FnOnce()) {
+    let Some(Suspension { state, kind }) = suspension else { return leave() };
+    set_state(state);
+    leave();
+    if kind != DEFERRED {
+        set_type(kind);
     }
 }
