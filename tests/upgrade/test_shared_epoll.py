@@ -1,11 +1,11 @@
-"""A forked child shares its parent's epoll sets, and must leave nothing of the library's in them."""
+"""A forked child shares its parent's epoll sets, and the library of neither may spoil them for the other."""
 
 import os
 import select
 import socket
 import unittest
 
-from support import events, fork, fresh_pair, reap
+from support import TIMEOUT, answer, events, fork, fresh_pair, move, reap
 
 
 class SharedEpoll(unittest.TestCase):
@@ -26,3 +26,37 @@ class SharedEpoll(unittest.TestCase):
             from_child.send(b".")
             reap(child)
             self.assertEqual((taken, left), ([], 0))
+
+    def move_beside_a_child(self, poller, in_child):
+        """Moves a member of the set after a fork, and then has the child run in_child(socket)."""
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+
+            def answer_and_echo():
+                sock = listener.accept()[0]
+                answer(sock)
+                sock.sendall(sock.recv(1))
+                sock.recv(1)
+
+            peer = fork(answer_and_echo)
+            sock = socket.create_connection(listener.getsockname())
+        poller.register(sock, select.EPOLLIN)
+        go, let_go = os.pipe()
+        child = fork(lambda: os.read(go, 1) and in_child(sock))
+        move(sock)
+        self.assertEqual(poller.poll(0), [])
+        os.write(let_go, b"!")
+        reap(child)
+        self.addCleanup(reap, peer)
+        self.addCleanup(sock.close)
+        return sock
+
+    def test_both_get_the_events_of_a_member_that_the_parent_has_moved(self):
+        def write_and_wait(sock):
+            sock.sendall(b"!")
+            self.assertEqual(poller.poll(TIMEOUT), [(sock.fileno(), select.EPOLLIN)])
+
+        with select.epoll() as poller:
+            sock = self.move_beside_a_child(poller, write_and_wait)
+            poller.modify(sock, select.EPOLLIN | select.EPOLLOUT)
+            self.assertEqual(poller.poll(0), [(sock.fileno(), select.EPOLLIN | select.EPOLLOUT)])
+            sock.recv(1)

@@ -105,6 +105,11 @@ pub trait Carrier: Any + Send + Sync {
         false
     }
 
+    /// Whether its events have ever been the library's to report, here or in a process that shares it.
+    fn was_ever_emulated(&self) -> bool {
+        false
+    }
+
     /// Of `flags`, MSG_PEEK and MSG_OOB are for the carrier. No slice is empty.
     fn recv(&self, _: &Socket, _fd: RawFd, _: &mut [IoSliceMut], _flags: c_int) -> Outcome<usize> {
         Err(Stop::Kernel)

@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
@@ -10,7 +11,7 @@ use sockets_direct::internal::{Key, Pollable};
 
 use super::{EntryWaker, Place, shadow};
 use crate::carrier::Events;
-use crate::guard::Outcome;
+use crate::guard::{Outcome, Stop};
 use crate::kernel::{self, borrow};
 use crate::socket::Socket;
 use crate::table;
@@ -73,6 +74,9 @@ impl Entry {
 
     /// Takes what `epoll_ctl` asks for. If that fails, the old request stays.
     pub fn change(&mut self, place: Place, request: Option<epoll_event>) -> Outcome<()> {
+        if self.waker.rerouted.load(SeqCst) {
+            let _ = self.route(place, false);
+        }
         let before = std::mem::replace(&mut self.request, request);
         (self.spent, self.reported, self.from_kernel.0) = (false, EdgeState::default(), 0);
         if request.is_some_and(|request| request.events & EDGE != 0) {
@@ -88,9 +92,16 @@ impl Entry {
         let direct =
             self.request.filter(|request| kernel_events.is_all() && request.events & ONE_SHOT == 0);
         match (self.direct, direct) {
-            (false, Some(request)) => shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request)?,
-            (true, Some(request)) if is_new_request => {
-                shadow::control(place.fd, EPOLL_CTL_MOD, self.fd, request)?;
+            (is_in_set, Some(request)) if is_new_request => {
+                let operation = if is_in_set { EPOLL_CTL_MOD } else { EPOLL_CTL_ADD };
+                shadow::control(place.fd, operation, self.fd, request)?;
+            }
+            // A fork shares the set, so another process's library may have added or deleted the socket.
+            (is_in_set, Some(request)) if !is_in_set || self.may_be_deleted() => {
+                match shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request) {
+                    Err(Stop::Errno(libc::EEXIST)) => {}
+                    outcome => outcome?,
+                }
             }
             (true, None) if self.has_its_descriptor() => {
                 let _ = shadow::control(place.fd, EPOLL_CTL_DEL, self.fd, NO_EVENT);
@@ -129,6 +140,12 @@ impl Entry {
             let _ = shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request);
             self.direct = true;
         }
+    }
+
+    /// Whether the library, in any process, may have taken the socket out of the program's set.
+    fn may_be_deleted(&self) -> bool {
+        self.socket.carried(|carrier| Ok(carrier.was_ever_emulated())) == Ok(true)
+            && self.has_its_descriptor()
     }
 
     /// An entry outlives its descriptor if the socket has another.

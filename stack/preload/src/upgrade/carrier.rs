@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::Shutdown;
 use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, MutexGuard};
 use std::task::Waker;
 use std::time::Instant;
@@ -160,6 +161,10 @@ impl Carrier for Upgrade {
 
     fn is_inert(&self) -> bool {
         self.0.is_plain_for_good()
+    }
+
+    fn was_ever_emulated(&self) -> bool {
+        lock(self.0.mutex()).shared.was_ever_emulated.load(SeqCst)
     }
 
     fn describe(&self, fd: RawFd) -> Option<diag::Socket> {

@@ -208,7 +208,11 @@ impl Connection {
         if is_stopped {
             agent::wake(self.clone());
         }
-        self.routing.store(routing & if is_stopped { !Events::OUT.bits() } else { !0 }, SeqCst);
+        let routing = routing & if is_stopped { !Events::OUT.bits() } else { !0 };
+        if !Events::from_bits_truncate(routing).is_all() {
+            state.shared.was_ever_emulated.store(true, SeqCst);
+        }
+        self.routing.store(routing, SeqCst);
     }
 
     fn end_bypass(&self, state: &mut State) {

@@ -54,6 +54,8 @@ pub struct ForkSharedState {
     pub moves: AtomicU32,
     /// If the driver died now, the peer could not tell whether bytes were lost.
     pub is_fragile: AtomicBool,
+    /// A holder's library has answered for some of its events, in place of the kernel.
+    pub was_ever_emulated: AtomicBool,
 }
 
 impl ForkSharedState {
@@ -134,22 +136,19 @@ impl ForkSharedState {
         self.driver.store(NOBODY, SeqCst);
     }
 
-    fn flags(&self) -> [&AtomicBool; 10] {
-        let Self { is_pinned, is_pinned_again, is_recalled, is_released, is_fragile, .. } = self;
-        let Self {
-            has_moved, is_on_one_host, has_gone_back, was_reset, has_unseen_holders, ..
-        } = self;
+    fn flags(&self) -> [&AtomicBool; 11] {
         [
-            is_pinned,
-            is_pinned_again,
-            is_recalled,
-            is_released,
-            is_fragile,
-            has_moved,
-            is_on_one_host,
-            has_gone_back,
-            was_reset,
-            has_unseen_holders,
+            &self.is_pinned,
+            &self.is_pinned_again,
+            &self.is_recalled,
+            &self.is_released,
+            &self.is_fragile,
+            &self.has_moved,
+            &self.is_on_one_host,
+            &self.has_gone_back,
+            &self.was_reset,
+            &self.has_unseen_holders,
+            &self.was_ever_emulated,
         ]
     }
 
