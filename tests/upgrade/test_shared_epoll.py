@@ -1,8 +1,10 @@
-"""A forked child shares its parent's epoll sets, and the library of neither may spoil them for the other."""
+"""Forked processes and new programs share epoll sets, and no library may spoil them for another."""
 
 import os
 import select
 import socket
+import subprocess
+import sys
 import unittest
 
 from support import TIMEOUT, answer, events, fork, fresh_pair, move, reap
@@ -27,36 +29,96 @@ class SharedEpoll(unittest.TestCase):
             reap(child)
             self.assertEqual((taken, left), ([], 0))
 
-    def move_beside_a_child(self, poller, in_child):
-        """Moves a member of the set after a fork, and then has the child run in_child(socket)."""
+
+class MovedMember(unittest.TestCase):
+    def setUp(self):
+        """The peer answers a move, and sends a byte when it is told to."""
+        told, self.tell_peer = os.pipe()
         with socket.create_server(("127.0.0.1", 0)) as listener:
 
-            def answer_and_echo():
+            def serve():
                 sock = listener.accept()[0]
                 answer(sock)
-                sock.sendall(sock.recv(1))
+                sock.sendall(os.read(told, 1))
                 sock.recv(1)
 
-            peer = fork(answer_and_echo)
-            sock = socket.create_connection(listener.getsockname())
-        poller.register(sock, select.EPOLLIN)
+            self.addCleanup(reap, fork(serve))
+            self.sock = self.enterContext(socket.create_connection(listener.getsockname()))
+        self.addCleanup(self.sock.sendall, b".")
+        self.poller = self.enterContext(select.epoll())
+
+    def fork_for_later(self, body):
+        """Gives a function that has the child run its body, and waits for that."""
         go, let_go = os.pipe()
-        child = fork(lambda: os.read(go, 1) and in_child(sock))
-        move(sock)
-        self.assertEqual(poller.poll(0), [])
-        os.write(let_go, b"!")
+        child = fork(lambda: os.read(go, 1) and body())
+        return lambda: os.write(let_go, b"!") and reap(child)
+
+    def expect_input(self):
+        os.write(self.tell_peer, b"!")
+        self.assertEqual(self.poller.poll(TIMEOUT), [(self.sock.fileno(), select.EPOLLIN)])
+
+    def test_both_processes_get_its_events(self):
+        self.poller.register(self.sock, select.EPOLLIN)
+        run_child = self.fork_for_later(self.expect_input)
+        move(self.sock)
+        self.assertEqual(self.poller.poll(0), [])
+        run_child()
+        both = select.EPOLLIN | select.EPOLLOUT
+        self.poller.modify(self.sock, both)
+        self.assertEqual(self.poller.poll(0), [(self.sock.fileno(), both)])
+        self.sock.recv(1)
+
+    def test_a_child_gets_the_events_of_what_its_parent_adds(self):
+        run_child = self.fork_for_later(self.expect_input)
+        move(self.sock)
+        self.poller.register(self.sock, select.EPOLLIN)
+        run_child()
+        self.sock.recv(1)
+
+    def test_a_parent_gets_the_events_of_what_its_child_adds(self):
+        from_child, to_parent = socket.socketpair()
+
+        def move_and_add():
+            move(self.sock)
+            self.poller.register(self.sock, select.EPOLLOUT)
+            to_parent.send(b"!"), to_parent.recv(1)
+
+        child = fork(move_and_add)
+        from_child.recv(1)
+        self.assertEqual(self.poller.poll(TIMEOUT), [(self.sock.fileno(), select.EPOLLOUT)])
+        from_child.send(b"!")
         reap(child)
-        self.addCleanup(reap, peer)
-        self.addCleanup(sock.close)
-        return sock
+        os.write(self.tell_peer, b"!")
+        self.sock.recv(1)
 
-    def test_both_get_the_events_of_a_member_that_the_parent_has_moved(self):
-        def write_and_wait(sock):
-            sock.sendall(b"!")
-            self.assertEqual(poller.poll(TIMEOUT), [(sock.fileno(), select.EPOLLIN)])
+    def wait_in_new_program(self, interest):
+        self.poller.register(self.sock, interest)
+        move(self.sock)
+        self.assertEqual(self.poller.poll(0), [])
+        os.write(self.tell_peer, b"!")
+        code = f"import select; assert select.epoll.fromfd({self.poller.fileno()}).poll({TIMEOUT})"
+        shared = self.poller.fileno(), self.sock.fileno()
+        subprocess.run([sys.executable, "-c", code], pass_fds=shared, check=True)
+        self.sock.recv(1)
 
-        with select.epoll() as poller:
-            sock = self.move_beside_a_child(poller, write_and_wait)
-            poller.modify(sock, select.EPOLLIN | select.EPOLLOUT)
-            self.assertEqual(poller.poll(0), [(sock.fileno(), select.EPOLLIN | select.EPOLLOUT)])
-            sock.recv(1)
+    def test_a_new_program_gets_its_events(self):
+        self.wait_in_new_program(select.EPOLLIN)
+
+    def test_a_new_program_gets_its_one_shot(self):
+        self.wait_in_new_program(select.EPOLLIN | select.EPOLLONESHOT)
+
+    def test_a_child_that_execs_does_not_add_what_its_parent_has_deleted(self):
+        def run_other_program():
+            self.sock.set_inheritable(True)
+            os.execvp("true", ["true"])
+
+        self.poller.register(self.sock, select.EPOLLIN)
+        move(self.sock)
+        self.assertEqual(self.poller.poll(0), [])
+        run_child = self.fork_for_later(run_other_program)
+        self.poller.unregister(self.sock)
+        run_child()
+        os.write(self.tell_peer, b"!")
+        self.assertEqual(events(self.sock, select.POLLIN), select.POLLIN)
+        self.assertEqual(self.poller.poll(0), [])
+        self.sock.recv(1)

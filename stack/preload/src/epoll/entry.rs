@@ -89,8 +89,11 @@ impl Entry {
     pub fn route(&mut self, place: Place, is_new_request: bool) -> Outcome<()> {
         let kernel_events = self.socket.kernel_events();
         // The kernel would not tell whether a one-shot entry is spent, so it could never move.
-        let direct =
-            self.request.filter(|request| kernel_events.is_all() && request.events & ONE_SHOT == 0);
+        let is_inert = || self.socket.carried(|carrier| Ok(carrier.is_inert())) == Ok(true);
+        let direct = self.request.filter(|request| {
+            kernel_events.is_all()
+                && (request.events & ONE_SHOT == 0 || (!self.spent && is_inert()))
+        });
         match (self.direct, direct) {
             (is_in_set, Some(request)) if is_new_request => {
                 let operation = if is_in_set { EPOLL_CTL_MOD } else { EPOLL_CTL_ADD };

@@ -25,7 +25,7 @@ pub use shadow::remove_marker;
 
 use crate::guard::{Outcome, Stop, lock};
 use crate::socket::Socket;
-use crate::table;
+use crate::table::{self, Kind};
 use crate::wait::{
     BriefSleep, Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, kernel_is_quiet,
     pause,
@@ -98,6 +98,23 @@ impl EntryWaker {
         }
     }
 
+    /// Acts on a [`reroute`](Self::reroute) now, and not at this process's next call on the set, since
+    /// another process or program may wait there. Hold no lock.
+    pub fn route_now(&self) {
+        // Neither descriptor can be closed meanwhile.
+        let _changing = table::exclude_fork();
+        let Some(epoll) = self.epoll.upgrade().filter(|_| self.rerouted.load(SeqCst)) else {
+            return;
+        };
+        let Some(fd) = epoll.descriptor() else { return };
+        let mut set = lock(&epoll.set);
+        // The parent may have deleted an inherited entry since the fork.
+        if !set.is_inherited {
+            set.take_woken(epoll.place(fd));
+            epoll.leave(set, fd);
+        }
+    }
+
     /// The socket has been closed.
     pub fn end(&self) {
         if let Some(epoll) = self.epoll.upgrade() {
@@ -134,7 +151,8 @@ impl Epoll {
 
     fn descriptor(self: &Arc<Self>) -> Option<RawFd> {
         let is_this = |fd| table::with_epoll(fd, |epoll| Ok(Arc::ptr_eq(epoll, self))) == Ok(true);
-        table::known(0..=RawFd::MAX).map(|(fd, _)| fd).find(|fd| is_this(*fd))
+        let sets = table::known(0..=RawFd::MAX).filter(|(_, kind)| *kind == Kind::Epoll);
+        sets.map(|(fd, _)| fd).find(|fd| is_this(*fd))
     }
 
     /// `epoll_ctl` for a socket of the table.
@@ -146,6 +164,9 @@ impl Epoll {
         request: Option<epoll_event>,
     ) -> Outcome<()> {
         let mut set = lock(&self.set);
+        if operation == libc::EPOLL_CTL_ADD {
+            set.begin_use();
+        }
         let waker = |key| EntryWaker {
             epoll: Arc::downgrade(self),
             shared: self.shared.clone(),
@@ -170,6 +191,7 @@ impl Epoll {
     pub fn expose(&self, fd: RawFd) -> Outcome<()> {
         self.settle_members();
         let mut set = lock(&self.set);
+        set.begin_use();
         set.read_shadow(self.place(fd));
         if !std::mem::replace(&mut set.is_exposed, true) {
             self.shared.inbox.flag.park();
@@ -218,6 +240,7 @@ impl Epoll {
             self.settle_members();
             set = lock(&self.set);
         }
+        set.begin_use();
         set.take_woken(place);
         if may_pass && set.is_all_in_kernel() {
             inbox.flag.park();

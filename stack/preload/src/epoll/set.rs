@@ -16,6 +16,7 @@ use super::{EntryWaker, Epoll, Place};
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
 use crate::socket::Socket;
+use crate::upgrade;
 use crate::wait::{BriefSleep, Deadline, kernel_is_due, note_kernel, prepare_brief_sleep};
 
 /// Rounds after which an idle entry is armed. By then, polling it has cost a few wake-ups.
@@ -41,6 +42,8 @@ pub struct Set {
     emulated: usize,
     /// The set is itself being polled, which counts as a sleeper that never leaves.
     pub(super) is_exposed: bool,
+    /// It has come by a fork, and this process has neither waited on it nor added to it.
+    pub(super) is_inherited: bool,
     /// The epoll sets that are members of this one.
     pub(super) members: Vec<(RawFd, Weak<Epoll>)>,
     /// The sleep that a thread is making on the set's only stream. A change to the set must end it.
@@ -55,6 +58,7 @@ impl Default for Set {
             keys: Vec::new(),
             emulated: 0,
             is_exposed: false,
+            is_inherited: false,
             members: Vec::new(),
             brief_sleep: None,
         }
@@ -84,6 +88,16 @@ impl Set {
         let interest = Events::asked(entry.live_request()?.events);
         self.brief_sleep = prepare_brief_sleep(&entry.socket, interest, deadline);
         self.brief_sleep.clone()
+    }
+
+    /// Call before a wait or an addition. The other holders of an inherited set may wait for what this
+    /// process adds, and the reverse. So the sockets that they share must stay in the kernel's set.
+    #[inline]
+    pub(super) fn begin_use(&mut self) {
+        if self.is_inherited {
+            self.is_inherited = false;
+            upgrade::share_use();
+        }
     }
 
     /// The key of a socket's entry, and what the program has asked of it.
@@ -255,7 +269,7 @@ impl Set {
     /// The child shares the program's set with its parent, to whom the child's shadow would be an event
     /// that never ends. So the child is no sleeper, and makes no shadow, until it uses the set itself.
     pub(super) fn forked(&mut self) {
-        (self.is_exposed, self.brief_sleep) = (false, None);
+        (self.is_exposed, self.is_inherited, self.brief_sleep) = (false, true, None);
         for (_, entry) in self.poller.iter_mut() {
             entry.forked();
             entry.waker.rerouted.store(true, SeqCst);

@@ -173,7 +173,16 @@ impl Connection {
             state.review_throttle();
             self.settle(&mut state);
             drop(state);
-            self.reroute();
+            self.reroute_for_others();
+        }
+    }
+
+    /// As [`reroute`](Self::reroute), where another process or program may wait on the epoll sets too.
+    /// Hold no lock.
+    fn reroute_for_others(&self) {
+        if let Some(socket) = self.socket.upgrade() {
+            socket.rerouted();
+            socket.route_entries();
         }
     }
 
@@ -411,8 +420,8 @@ impl Connection {
 
     /// Does the agent's work for this connection.
     pub(super) fn service(self: &Arc<Self>) -> Need {
-        let waker = Waker::from(self.clone());
-        self.with(|state| {
+        let (waker, mut concerns_others) = (Waker::from(self.clone()), false);
+        let need = self.with(|state| {
             if self.check_handover(state) != Handover::Done {
                 return Need::Retry;
             }
@@ -428,11 +437,16 @@ impl Connection {
             if need == Need::Nothing {
                 self.settle(state);
                 agent::dismiss(self);
+                concerns_others = state.shared.has_others() || state.shared.is_pinned.load(SeqCst);
             } else if state.throttle.is_stopped() || state.is_closing {
                 return Need::Retry;
             }
             need
-        })
+        });
+        if concerns_others {
+            self.reroute_for_others();
+        }
+        need
     }
 
     fn advance_rendezvous(&self, state: &mut State, waker: &Waker) -> Need {

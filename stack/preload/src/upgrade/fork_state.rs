@@ -112,6 +112,10 @@ impl ForkSharedState {
         });
     }
 
+    pub fn add_all_as_users(&self) {
+        self.user.store(SEVERAL, SeqCst);
+    }
+
     pub fn may_drive(&self) -> bool {
         if !self.has_others() {
             self.user.store(process::id(), SeqCst);

@@ -190,6 +190,15 @@ fn pin_all(fds: impl Iterator<Item = RawFd>, reason: Reason, until: Until) {
     });
 }
 
+/// Keeps each connection on TCP for as long as a forked process holds it too.
+#[cold]
+pub fn share_use() {
+    table::sockets()
+        .iter()
+        .filter_map(|socket| connection_of(socket))
+        .for_each(|it| it.share_use());
+}
+
 /// Keeps every connection of this process on TCP from now on.
 pub fn ban(reason: Reason) {
     if process::is_silent() {

@@ -149,6 +149,19 @@ impl Connection {
         if shared.is_released.load(SeqCst) { Handover::OfReadsOnly } else { Handover::Pending }
     }
 
+    /// Takes it that other holders use it too. It does not wait for the return to TCP.
+    pub fn share_use(&self) {
+        let shared = &lock(&self.state).shared;
+        if shared.has_others() {
+            shared.add_all_as_users();
+            if let Some(driver) = shared.driver() {
+                shared.set_reason(Reason::SeveralUsers);
+                shared.is_recalled.store(true, SeqCst);
+                agent::recall(driver);
+            }
+        }
+    }
+
     /// Keeps it on TCP for good. A `vfork` child may call this, so it touches no stream.
     pub fn pin(&self, reason: Reason, until: Until) {
         self.begin_pinning(reason);
