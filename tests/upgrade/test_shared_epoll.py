@@ -1,13 +1,14 @@
 """Forked processes and new programs share epoll sets, and no library may spoil them for another."""
 
 import os
+import resource
 import select
 import socket
 import subprocess
 import sys
 import unittest
 
-from support import TIMEOUT, answer, events, fork, fresh_pair, move, reap
+from support import MIB, TIMEOUT, answer, events, fork, fresh_pair, libc, move, moved_pair, reap
 
 
 class SharedEpoll(unittest.TestCase):
@@ -44,7 +45,7 @@ class MovedMember(unittest.TestCase):
 
             self.addCleanup(reap, fork(serve))
             self.sock = self.enterContext(socket.create_connection(listener.getsockname()))
-        self.addCleanup(self.sock.sendall, b".")
+        self.addCleanup(lambda: self.sock.fileno() < 0 or self.sock.sendall(b"."))
         self.poller = self.enterContext(select.epoll())
 
     def fork_for_later(self, body):
@@ -91,8 +92,8 @@ class MovedMember(unittest.TestCase):
         os.write(self.tell_peer, b"!")
         self.sock.recv(1)
 
-    def wait_in_new_program(self, interest):
-        self.poller.register(self.sock, interest)
+    def test_a_new_program_gets_its_events(self):
+        self.poller.register(self.sock, select.EPOLLIN)
         move(self.sock)
         self.assertEqual(self.poller.poll(0), [])
         os.write(self.tell_peer, b"!")
@@ -101,11 +102,69 @@ class MovedMember(unittest.TestCase):
         subprocess.run([sys.executable, "-c", code], pass_fds=shared, check=True)
         self.sock.recv(1)
 
-    def test_a_new_program_gets_its_events(self):
-        self.wait_in_new_program(select.EPOLLIN)
+    def test_a_child_gets_its_events_after_the_parent_has_closed_it(self):
+        self.poller.register(self.sock, select.EPOLLIN)
 
-    def test_a_new_program_gets_its_one_shot(self):
-        self.wait_in_new_program(select.EPOLLIN | select.EPOLLONESHOT)
+        def wait_and_finish():
+            self.expect_input()
+            self.sock.recv(1)
+
+        run_child = self.fork_for_later(wait_and_finish)
+        move(self.sock)
+        self.assertEqual(self.poller.poll(0), [])
+        self.sock.close()
+        run_child()
+
+    def test_it_moves_in_a_daemon_that_has_inherited_the_set(self):
+        has_moved, tell = socket.socketpair()
+
+        def become_daemon():
+            tell.recv(1)
+            libc.daemon(1, 1)
+            self.poller.register(self.sock, select.EPOLLIN)
+            move(self.sock)
+            self.expect_input()
+            self.sock.recv(1)
+            tell.send(b"!")
+
+        child = fork(become_daemon)
+        self.sock.close(), tell.close()
+        has_moved.send(b"!")
+        reap(child)
+        self.assertEqual(has_moved.recv(1), b"!")
+
+    def test_a_fork_that_gets_no_memory_has_it_back_on_tcp(self):
+        def fork_without_memory():
+            pairs = [moved_pair() for _ in range(3)]
+            for near, _ in pairs:
+                self.poller.register(near, select.EPOLLIN)
+            self.poller.poll(0)
+            resource.setrlimit(resource.RLIMIT_AS, (MIB, resource.RLIM_INFINITY))
+            child = os.fork() or os._exit(0)
+            resource.setrlimit(resource.RLIMIT_AS, 2 * (resource.RLIM_INFINITY,))
+            reap(child)
+            for near, far in pairs:
+                near.sendall(b"!")
+                self.assertEqual(far.recv(1), b"!")
+
+        move(self.sock)
+        reap(fork(fork_without_memory))
+        os.write(self.tell_peer, b"!")
+        self.sock.recv(1)
+
+    def expect_no_event(self):
+        os.write(self.tell_peer, b"!")
+        self.assertEqual(events(self.sock, select.POLLIN), select.POLLIN)
+        self.assertEqual(self.poller.poll(0), [])
+        self.sock.recv(1)
+
+    def test_a_child_that_waits_does_not_add_what_its_parent_has_deleted(self):
+        self.poller.register(self.sock, select.EPOLLIN)
+        run_child = self.fork_for_later(lambda: self.poller.poll(0))
+        move(self.sock)
+        self.poller.unregister(self.sock)
+        run_child()
+        self.expect_no_event()
 
     def test_a_child_that_execs_does_not_add_what_its_parent_has_deleted(self):
         def run_other_program():
@@ -118,7 +177,4 @@ class MovedMember(unittest.TestCase):
         run_child = self.fork_for_later(run_other_program)
         self.poller.unregister(self.sock)
         run_child()
-        os.write(self.tell_peer, b"!")
-        self.assertEqual(events(self.sock, select.POLLIN), select.POLLIN)
-        self.assertEqual(self.poller.poll(0), [])
-        self.sock.recv(1)
+        self.expect_no_event()

@@ -105,9 +105,10 @@ pub trait Carrier: Any + Send + Sync {
         false
     }
 
-    /// Whether its events have ever been the library's to report, here or in a process that shares it.
-    fn was_ever_emulated(&self) -> bool {
-        false
+    /// Adds `more` to the count of its deletions from epoll sets, which forked processes share, and
+    /// gives the sum. `None` if it keeps no such count.
+    fn count_epoll_deletions(&self, _more: u32) -> Option<u32> {
+        None
     }
 
     /// Of `flags`, MSG_PEEK and MSG_OOB are for the carrier. No slice is empty.

@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 use crate::log::{self, Level};
 use crate::signals::{self, Deferred};
@@ -124,10 +124,10 @@ pub fn enter<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     if thread.is_inside() {
         return Err(Stop::Kernel);
     }
-    thread.set_inside(true);
+    let suspension = cancel::suspend(|| thread.set_inside(true));
     // SAFETY: every thread has an errno, and a `Cell` allows for the C library's writes to it.
     let errno = unsafe { &*libc::__errno_location().cast::<Cell<c_int>>() };
-    let (code, suspension) = (errno.get(), cancel::suspend());
+    let code = errno.get();
     let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Stop::Errno(libc::EIO)));
     cancel::resume(suspension, || thread.set_inside(false));
     if thread.signals.any() {
@@ -150,4 +150,12 @@ pub fn within(work: impl FnOnce()) {
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
 }

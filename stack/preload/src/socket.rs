@@ -157,12 +157,6 @@ impl Socket {
         sleepers.into_iter().for_each(Waker::wake);
     }
 
-    /// Brings the epoll sets that it is in up to date, for others who may wait on them. Hold no lock.
-    pub fn route_entries(&self) {
-        let entry_wakers = lock(&self.state).entry_wakers.clone();
-        entry_wakers.iter().for_each(|waker| waker.route_now());
-    }
-
     /// Call after each read, so that a poll for input need not ask the carrier while bytes are left.
     #[inline(always)]
     pub fn note_readable(&self, is_readable: impl Fn() -> bool) {

@@ -12,7 +12,7 @@ use crossbeam_utils::Backoff;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::epoll::Epoll;
-use crate::guard::{Outcome, Stop, lock};
+use crate::guard::{Outcome, Stop, lock, try_lock};
 use crate::socket::Socket;
 
 /// What a descriptor and its duplicates stand for.
@@ -83,11 +83,16 @@ pub fn private_count() -> usize {
     PRIVATE_COUNT.load(Relaxed)
 }
 
+static CHANGING: Mutex<()> = Mutex::new(());
+
 /// Held while an entry comes or goes or a socket gets a connection, and throughout a fork. So a
 /// child has no entry that the fork did not know of and lock.
 pub fn exclude_fork() -> MutexGuard<'static, ()> {
-    static CHANGING: Mutex<()> = Mutex::new(());
     lock(&CHANGING)
+}
+
+pub fn try_exclude_fork() -> Option<MutexGuard<'static, ()>> {
+    try_lock(&CHANGING)
 }
 
 /// Each page is twice as long as the one before it, and is made when it is first needed.

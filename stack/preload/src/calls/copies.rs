@@ -34,7 +34,10 @@ unsafe extern "C-unwind" fn daemon(keeps_directory: c_int, keeps_stdio: c_int) -
     match fork() {
         ..0 => return -1,
         0 => {}
-        1.. => real::_exit(0),
+        1.. => {
+            upgrade::depart();
+            real::_exit(0)
+        }
     }
     let detach = || {
         rustix::process::setsid()?;

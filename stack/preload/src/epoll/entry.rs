@@ -38,6 +38,10 @@ pub struct Entry {
     spent: bool,
     /// It is in the program's own set, and the library has no part in its events.
     direct: bool,
+    /// It has come by a fork, and has not been routed since.
+    is_inherited: bool,
+    /// How often the socket had been deleted from any set when the entry was last changed.
+    deletions: u32,
     /// What the shadow asks of its kernel side, if anything.
     shadowed: Option<u32>,
     event_fd: Option<RawFd>,
@@ -56,6 +60,8 @@ impl Entry {
             request: None,
             spent: false,
             direct: false,
+            is_inherited: false,
+            deletions: 0,
             shadowed: None,
             event_fd: None,
             from_kernel: (0, 0),
@@ -77,6 +83,7 @@ impl Entry {
         if self.waker.rerouted.load(SeqCst) {
             let _ = self.route(place, false);
         }
+        self.deletions = self.count_deletions(request.is_none().into()).unwrap_or(0);
         let before = std::mem::replace(&mut self.request, request);
         (self.spent, self.reported, self.from_kernel.0) = (false, EdgeState::default(), 0);
         if request.is_some_and(|request| request.events & EDGE != 0) {
@@ -89,18 +96,16 @@ impl Entry {
     pub fn route(&mut self, place: Place, is_new_request: bool) -> Outcome<()> {
         let kernel_events = self.socket.kernel_events();
         // The kernel would not tell whether a one-shot entry is spent, so it could never move.
-        let is_inert = || self.socket.carried(|carrier| Ok(carrier.is_inert())) == Ok(true);
-        let direct = self.request.filter(|request| {
-            kernel_events.is_all()
-                && (request.events & ONE_SHOT == 0 || (!self.spent && is_inert()))
-        });
+        let direct =
+            self.request.filter(|request| kernel_events.is_all() && request.events & ONE_SHOT == 0);
+        let may_be_missing = std::mem::take(&mut self.is_inherited) && !self.may_be_deleted();
         match (self.direct, direct) {
             (is_in_set, Some(request)) if is_new_request => {
                 let operation = if is_in_set { EPOLL_CTL_MOD } else { EPOLL_CTL_ADD };
                 shadow::control(place.fd, operation, self.fd, request)?;
             }
-            // A fork shares the set, so another process's library may have added or deleted the socket.
-            (is_in_set, Some(request)) if !is_in_set || self.may_be_deleted() => {
+            // A fork shares the set, so another process's library may have put the socket in or taken it out.
+            (is_in_set, Some(request)) if !is_in_set || may_be_missing => {
                 match shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request) {
                     Err(Stop::Errno(libc::EEXIST)) => {}
                     outcome => outcome?,
@@ -145,10 +150,13 @@ impl Entry {
         }
     }
 
-    /// Whether the library, in any process, may have taken the socket out of the program's set.
+    /// Whether the program, in any process, may have deleted the entry since it was last changed here.
     fn may_be_deleted(&self) -> bool {
-        self.socket.carried(|carrier| Ok(carrier.was_ever_emulated())) == Ok(true)
-            && self.has_its_descriptor()
+        self.count_deletions(0) != Some(self.deletions) || !self.has_its_descriptor()
+    }
+
+    fn count_deletions(&self, more: u32) -> Option<u32> {
+        self.socket.carried(|carrier| Ok(carrier.count_epoll_deletions(more))).ok()?
     }
 
     /// An entry outlives its descriptor if the socket has another.
@@ -211,7 +219,7 @@ impl Entry {
 
     /// Its registrations in the shadow stay the parent's.
     pub fn forked(&mut self) {
-        (self.shadowed, self.event_fd) = (None, None);
+        (self.shadowed, self.event_fd, self.is_inherited) = (None, None, true);
     }
 }
 

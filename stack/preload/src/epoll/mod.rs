@@ -23,7 +23,7 @@ use set::Ask;
 pub use set::Set;
 pub use shadow::remove_marker;
 
-use crate::guard::{Outcome, Stop, lock};
+use crate::guard::{AGAIN, Outcome, Stop, lock, try_lock};
 use crate::socket::Socket;
 use crate::table::{self, Kind};
 use crate::wait::{
@@ -98,23 +98,6 @@ impl EntryWaker {
         }
     }
 
-    /// Acts on a [`reroute`](Self::reroute) now, and not at this process's next call on the set, since
-    /// another process or program may wait there. Hold no lock.
-    pub fn route_now(&self) {
-        // Neither descriptor can be closed meanwhile.
-        let _changing = table::exclude_fork();
-        let Some(epoll) = self.epoll.upgrade().filter(|_| self.rerouted.load(SeqCst)) else {
-            return;
-        };
-        let Some(fd) = epoll.descriptor() else { return };
-        let mut set = lock(&epoll.set);
-        // The parent may have deleted an inherited entry since the fork.
-        if !set.is_inherited {
-            set.take_woken(epoll.place(fd));
-            epoll.leave(set, fd);
-        }
-    }
-
     /// The socket has been closed.
     pub fn end(&self) {
         if let Some(epoll) = self.epoll.upgrade() {
@@ -131,6 +114,28 @@ impl Wake for EntryWaker {
     fn wake_by_ref(self: &Arc<Self>) {
         self.notify();
     }
+}
+
+fn descriptors() -> impl Iterator<Item = RawFd> {
+    table::known(0..=RawFd::MAX).filter(|(_, kind)| *kind == Kind::Epoll).map(|(fd, _)| fd)
+}
+
+/// Puts the sockets that have gone back to TCP into the program's sets now, and not at the next call on
+/// each, since another process or program may wait there. False if a lock was in the way.
+pub fn try_route_all() -> bool {
+    // No descriptor can be closed meanwhile.
+    let Some(_changing) = table::try_exclude_fork() else { return false };
+    let route = |fd, epoll: &Arc<Epoll>| {
+        let mut set = try_lock(&epoll.set).ok_or(AGAIN)?;
+        // The parent may have deleted an inherited entry since the fork.
+        if !set.is_inherited {
+            set.take_woken(epoll.place(fd));
+            epoll.leave(set, fd);
+        }
+        Ok(())
+    };
+    descriptors().filter(|fd| table::with_epoll(*fd, |it| route(*fd, it)) == Err(AGAIN)).count()
+        == 0
 }
 
 /// A set, and the descriptor by which the running call knows it.
@@ -151,8 +156,7 @@ impl Epoll {
 
     fn descriptor(self: &Arc<Self>) -> Option<RawFd> {
         let is_this = |fd| table::with_epoll(fd, |epoll| Ok(Arc::ptr_eq(epoll, self))) == Ok(true);
-        let sets = table::known(0..=RawFd::MAX).filter(|(_, kind)| *kind == Kind::Epoll);
-        sets.map(|(fd, _)| fd).find(|fd| is_this(*fd))
+        descriptors().find(|fd| is_this(*fd))
     }
 
     /// `epoll_ctl` for a socket of the table.

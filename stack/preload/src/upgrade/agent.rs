@@ -15,10 +15,10 @@ use sockets_direct::internal::background::Hold;
 use super::fork_state::WakeWord;
 use super::{Connection, budget};
 use crate::guard::lock;
-use crate::process;
 use crate::shared::Shared;
 use crate::threads::{self, Thread};
 use crate::wait::cancel;
+use crate::{epoll, process};
 
 /// For work that no waker announces, such as room in TCP.
 const RETRY: Duration = Duration::from_millis(2);
@@ -40,6 +40,7 @@ pub enum Need {
 struct Agent {
     woken: SegQueue<Arc<Connection>>,
     must_scan: AtomicBool,
+    must_route: AtomicBool,
     work: Mutex<Work>,
     /// The latest thread, which may have ended. It is locked while the next one is started.
     thread: Mutex<Option<Thread>>,
@@ -146,6 +147,11 @@ pub fn scan_now() {
     }
 }
 
+/// Has the agent [route the epoll sets](epoll::try_route_all) at the end of its round.
+pub fn route_epoll_sets_soon() {
+    existing().inspect(|agent| agent.must_route.store(true, SeqCst));
+}
+
 pub fn connections() -> Vec<Arc<Connection>> {
     existing()
         .map_or_else(Vec::new, |agent| lock(&agent.work).connections.values().cloned().collect())
@@ -206,7 +212,9 @@ impl Agent {
             due.sort_by_key(Arc::as_ptr);
             due.dedup_by(|a, b| Arc::ptr_eq(a, b));
             due.retain(|connection| connection.service() == Need::Retry);
-            let timeout = if due.is_empty() { next_scan - now } else { RETRY };
+            let is_routed = !self.must_route.swap(false, SeqCst) || epoll::try_route_all();
+            self.must_route.fetch_or(!is_routed, SeqCst);
+            let timeout = if due.is_empty() && is_routed { next_scan - now } else { RETRY };
             let timeout = futex::Timespec::try_from(timeout).ok();
             let _ = futex::wait(&word.notifications, futex::Flags::empty(), seen, timeout.as_ref());
         }

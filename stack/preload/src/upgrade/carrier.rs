@@ -163,8 +163,9 @@ impl Carrier for Upgrade {
         self.0.is_plain_for_good()
     }
 
-    fn was_ever_emulated(&self) -> bool {
-        lock(self.0.mutex()).shared.was_ever_emulated.load(SeqCst)
+    fn count_epoll_deletions(&self, more: u32) -> Option<u32> {
+        let before = lock(self.0.mutex()).shared.epoll_deletions.fetch_add(more, SeqCst);
+        Some(before.wrapping_add(more))
     }
 
     fn describe(&self, fd: RawFd) -> Option<diag::Socket> {

@@ -173,16 +173,7 @@ impl Connection {
             state.review_throttle();
             self.settle(&mut state);
             drop(state);
-            self.reroute_for_others();
-        }
-    }
-
-    /// As [`reroute`](Self::reroute), where another process or program may wait on the epoll sets too.
-    /// Hold no lock.
-    fn reroute_for_others(&self) {
-        if let Some(socket) = self.socket.upgrade() {
-            socket.rerouted();
-            socket.route_entries();
+            self.reroute();
         }
     }
 
@@ -217,11 +208,7 @@ impl Connection {
         if is_stopped {
             agent::wake(self.clone());
         }
-        let routing = routing & if is_stopped { !Events::OUT.bits() } else { !0 };
-        if !Events::from_bits_truncate(routing).is_all() {
-            state.shared.was_ever_emulated.store(true, SeqCst);
-        }
-        self.routing.store(routing, SeqCst);
+        self.routing.store(routing & if is_stopped { !Events::OUT.bits() } else { !0 }, SeqCst);
     }
 
     fn end_bypass(&self, state: &mut State) {
@@ -388,6 +375,10 @@ impl Connection {
         Ok(Rendezvous::new(private::adopt(copy), ends, grant))
     }
 
+    pub(super) fn has_ever_moved(&self) -> bool {
+        lock(&self.state).shared.moves.load(SeqCst) > 0
+    }
+
     pub(super) fn is_recalled(&self) -> bool {
         lock(&self.state).shared.is_recalled.load(SeqCst)
     }
@@ -420,8 +411,8 @@ impl Connection {
 
     /// Does the agent's work for this connection.
     pub(super) fn service(self: &Arc<Self>) -> Need {
-        let (waker, mut concerns_others) = (Waker::from(self.clone()), false);
-        let need = self.with(|state| {
+        let waker = Waker::from(self.clone());
+        self.with(|state| {
             if self.check_handover(state) != Handover::Done {
                 return Need::Retry;
             }
@@ -437,16 +428,14 @@ impl Connection {
             if need == Need::Nothing {
                 self.settle(state);
                 agent::dismiss(self);
-                concerns_others = state.shared.has_others() || state.shared.is_pinned.load(SeqCst);
+                if state.shared.has_others() || state.shared.is_pinned.load(SeqCst) {
+                    agent::route_epoll_sets_soon();
+                }
             } else if state.throttle.is_stopped() || state.is_closing {
                 return Need::Retry;
             }
             need
-        });
-        if concerns_others {
-            self.reroute_for_others();
-        }
-        need
+        })
     }
 
     fn advance_rendezvous(&self, state: &mut State, waker: &Waker) -> Need {

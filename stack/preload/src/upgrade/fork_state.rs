@@ -54,8 +54,8 @@ pub struct ForkSharedState {
     pub moves: AtomicU32,
     /// If the driver died now, the peer could not tell whether bytes were lost.
     pub is_fragile: AtomicBool,
-    /// A holder's library has answered for some of its events, in place of the kernel.
-    pub was_ever_emulated: AtomicBool,
+    /// How often the program, in any process, has deleted it from an epoll set.
+    pub epoll_deletions: AtomicU32,
 }
 
 impl ForkSharedState {
@@ -140,7 +140,7 @@ impl ForkSharedState {
         self.driver.store(NOBODY, SeqCst);
     }
 
-    fn flags(&self) -> [&AtomicBool; 11] {
+    fn flags(&self) -> [&AtomicBool; 10] {
         [
             &self.is_pinned,
             &self.is_pinned_again,
@@ -152,7 +152,6 @@ impl ForkSharedState {
             &self.has_gone_back,
             &self.was_reset,
             &self.has_unseen_holders,
-            &self.was_ever_emulated,
         ]
     }
 
@@ -199,6 +198,7 @@ impl Place {
         let new = &page[index];
         new.driver.store(self.driver.load(SeqCst), SeqCst);
         new.moves.store(self.moves.load(SeqCst), SeqCst);
+        new.epoll_deletions.store(self.epoll_deletions.load(SeqCst), SeqCst);
         new.reason.store(self.reason.load(SeqCst), SeqCst);
         for (new, old) in new.flags().into_iter().zip(self.flags()) {
             new.store(old.load(SeqCst), SeqCst);

@@ -52,7 +52,7 @@ use crate::report::{self, Role};
 use crate::signals::{self, Caught};
 use crate::socket::Socket;
 use crate::table::{self, Entry, Kind};
-use crate::{config, guard, kernel, private, process};
+use crate::{config, epoll, guard, kernel, private, process};
 
 /// The reason why no connection of this process may ever move, or zero.
 static BAN: AtomicU8 = AtomicU8::new(0);
@@ -183,11 +183,22 @@ fn pin_all(fds: impl Iterator<Item = RawFd>, reason: Reason, until: Until) {
     };
     guard::within(|| {
         let connections: Vec<_> = fds.filter_map(table::socket).filter_map(begin).collect();
-        for connection in connections {
+        for connection in &connections {
             connection.await_tcp(until);
             connection.review_routing();
         }
+        if connections.iter().any(|it| it.has_ever_moved()) && !process::in_vfork_child() {
+            route_epoll_sets();
+        }
     });
+}
+
+/// For a process that may be gone before its agent has done this.
+fn route_epoll_sets() {
+    let began = Instant::now();
+    while !epoll::try_route_all() && began.elapsed() < patience::ANSWER_TIMEOUT {
+        sleep_since(began);
+    }
 }
 
 /// Keeps each connection on TCP for as long as a forked process holds it too.
@@ -269,12 +280,17 @@ pub fn depart() {
                     connection.let_go(false);
                 }
             }
-            let (began, mut connections) = (Instant::now(), agent::connections());
+            let (began, all) = (Instant::now(), agent::connections());
+            let mut awaited = all.clone();
             while {
-                connections.retain(|connection| !connection.may_depart(began));
-                !connections.is_empty()
+                awaited.retain(|connection| !connection.may_depart(began));
+                !awaited.is_empty()
             } {
                 sleep_since(began);
+            }
+            if !all.is_empty() {
+                all.iter().for_each(|connection| connection.reroute());
+                route_epoll_sets();
             }
         }
         Ok(())

@@ -128,16 +128,17 @@ pub struct Suspension {
     kind: c_int,
 }
 
-/// Holds off cancellation, in a program that has used it.
-#[inline]
-pub fn suspend() -> Option<Suspension> {
-    #[cold]
-    fn begin() -> Suspension {
-        let state = set_state(DISABLE);
-        let kind = if IS_ASYNCHRONOUS.load(Relaxed) { set_type(DEFERRED) } else { DEFERRED };
-        Suspension { state, kind }
+/// Holds off cancellation, in a program that has used it. An asynchronous one must not find the thread
+/// inside the library, so that is deferred before the thread may `enter`.
+#[inline(always)]
+pub fn suspend(enter: impl FnOnce()) -> Option<Suspension> {
+    if REQUESTS.load(Relaxed) == 0 {
+        enter();
+        return None;
     }
-    (REQUESTS.load(Relaxed) != 0).then(begin)
+    let kind = if IS_ASYNCHRONOUS.load(Relaxed) { set_type(DEFERRED) } else { DEFERRED };
+    enter();
+    Some(Suspension { state: set_state(DISABLE), kind })
 }
 
 /// An asynchronous cancellation acts at once, so the thread must `leave` the library before that.

@@ -149,7 +149,7 @@ impl Connection {
         if shared.is_released.load(SeqCst) { Handover::OfReadsOnly } else { Handover::Pending }
     }
 
-    /// Takes it that other holders use it too. It does not wait for the return to TCP.
+    /// Counts every holder as a user, and recalls the connection without waiting for it.
     pub fn share_use(&self) {
         let shared = &lock(&self.state).shared;
         if shared.has_others() {
