@@ -10,6 +10,8 @@ import unittest
 
 from support import MIB, TIMEOUT, answer, events, fork, fresh_pair, libc, move, moved_pair, reap
 
+ONE_INPUT = select.EPOLLIN | select.EPOLLONESHOT
+
 
 class SharedEpoll(unittest.TestCase):
     def test_a_child_that_pins_a_member_gives_its_parent_no_event(self):
@@ -102,6 +104,16 @@ class MovedMember(unittest.TestCase):
         subprocess.run([sys.executable, "-c", code], pass_fds=shared, check=True)
         self.sock.recv(1)
 
+    def test_a_spawned_program_gets_its_one_shot_event(self):
+        self.poller.register(self.sock, ONE_INPUT)
+        move(self.sock)
+        os.write(self.tell_peer, b"!")
+        code = f"import select; assert select.epoll.fromfd({self.poller.fileno()}).poll({TIMEOUT})"
+        os.set_inheritable(self.poller.fileno(), True), self.sock.set_inheritable(True)
+        reap(os.posix_spawn(sys.executable, [sys.executable, "-c", code], os.environ))
+        self.assertEqual(self.poller.poll(0), [])
+        self.sock.recv(1)
+
     def test_a_child_gets_its_events_after_the_parent_has_closed_it(self):
         self.poller.register(self.sock, select.EPOLLIN)
 
@@ -152,6 +164,65 @@ class MovedMember(unittest.TestCase):
         os.write(self.tell_peer, b"!")
         self.sock.recv(1)
 
+    def test_a_child_adds_what_its_parent_has_deleted(self):
+        self.poller.register(self.sock, select.EPOLLIN)
+
+        def add_and_wait():
+            self.poller.register(self.sock, select.EPOLLIN)
+            self.assertRaises(FileExistsError, self.poller.register, self.sock, select.EPOLLIN)
+            self.expect_input()
+
+        run_child = self.fork_for_later(add_and_wait)
+        move(self.sock)
+        self.poller.unregister(self.sock)
+        run_child()
+        self.sock.recv(1)
+
+    def test_a_child_gets_a_one_shot_event_that_its_parent_has_asked_for(self):
+        run_child = self.fork_for_later(self.expect_input)
+        move(self.sock)
+        self.poller.register(self.sock, ONE_INPUT)
+        run_child()
+        self.assertEqual(self.poller.poll(0), [])
+        self.sock.recv(1)
+
+    def test_only_the_first_process_to_wait_gets_a_one_shot_event(self):
+        self.poller.register(self.sock, ONE_INPUT)
+        move(self.sock)
+        run_child = self.fork_for_later(lambda: self.assertEqual(self.poller.poll(0.1), []))
+        self.expect_input()
+        run_child()
+        self.sock.recv(1)
+
+    def test_a_child_arms_a_spent_one_shot_entry_for_its_parent(self):
+        self.poller.register(self.sock, ONE_INPUT)
+        move(self.sock)
+        self.expect_input()
+        run_children = [
+            self.fork_for_later(lambda: self.poller.modify(self.sock, ONE_INPUT)) for _ in range(2)
+        ]
+        self.assertEqual(self.poller.poll(0), [])
+        run_children[0]()
+        self.assertEqual(self.poller.poll(TIMEOUT), [(self.sock.fileno(), select.EPOLLIN)])
+        run_children[1]()
+        self.poller.unregister(self.sock)
+        self.assertEqual(self.poller.poll(0), [])
+        self.sock.recv(1)
+
+    def test_a_child_gets_the_one_shot_event_of_a_listener(self):
+        listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
+        expected = [(listener.fileno(), select.EPOLLIN)]
+        run_child = self.fork_for_later(
+            lambda: self.assertEqual(self.poller.poll(TIMEOUT), expected)
+        )
+        self.poller.register(listener, ONE_INPUT)
+        with socket.create_connection(listener.getsockname()):
+            run_child()
+            self.assertEqual(self.poller.poll(0), [])
+        move(self.sock)
+        os.write(self.tell_peer, b"!")
+        self.sock.recv(1)
+
     def expect_no_event(self):
         os.write(self.tell_peer, b"!")
         self.assertEqual(events(self.sock, select.POLLIN), select.POLLIN)
@@ -162,6 +233,15 @@ class MovedMember(unittest.TestCase):
         self.poller.register(self.sock, select.EPOLLIN)
         run_child = self.fork_for_later(lambda: self.poller.poll(0))
         move(self.sock)
+        self.poller.unregister(self.sock)
+        run_child()
+        self.expect_no_event()
+
+    def test_a_child_that_waits_does_not_add_a_moved_socket_that_its_parent_has_deleted(self):
+        self.poller.register(self.sock, select.EPOLLIN)
+        move(self.sock)
+        self.assertEqual(self.poller.poll(0), [])
+        run_child = self.fork_for_later(lambda: self.poller.poll(0))
         self.poller.unregister(self.sock)
         run_child()
         self.expect_no_event()

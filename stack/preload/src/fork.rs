@@ -20,7 +20,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::futex;
 use sockets_direct::internal;
 
-use crate::epoll::Epoll;
+use crate::epoll::{self, Epoll};
 use crate::guard::{self, THREAD, lock};
 use crate::shared::Shared;
 use crate::socket::Socket;
@@ -167,6 +167,7 @@ pub fn prepare(attempt: Option<u32>) {
     let changing = table::exclude_fork();
     let (epolls, sockets) = (table::epolls(), table::sockets());
     let movable = upgrade::before_fork(&sockets);
+    epoll::share(|_| true);
     // SAFETY: `Fork` keeps each owner for longer than its guard.
     let mut others: Vec<_> = epolls.iter().map(|epoll| unsafe { hold(epoll.mutex()) }).collect();
     // SAFETY: as above.

@@ -9,7 +9,7 @@ use super::leave;
 use crate::carrier::Exit;
 use crate::kernel::borrow;
 use crate::upgrade::Reason;
-use crate::{real, table, upgrade};
+use crate::{epoll, guard, process, real, table, upgrade};
 
 type Text = *const c_char;
 type Texts = *const *const c_char;
@@ -74,6 +74,13 @@ fn before_spawn() {
     let is_inherited =
         |fd| fcntl_getfd(borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
     upgrade::pin_each(Reason::Inherited, is_inherited);
+    if !process::is_silent() && !process::in_vfork_child() {
+        let _ = guard::enter(|| {
+            let _changing = table::exclude_fork();
+            epoll::share(is_inherited);
+            Ok(())
+        });
+    }
     table::socket_descriptors().filter(|fd| is_inherited(*fd)).all(|fd| leave(fd, Exit::Program));
 }
 

@@ -14,7 +14,7 @@ use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
 use crate::kernel::{self, borrow};
 use crate::socket::Socket;
-use crate::table;
+use crate::{table, upgrade};
 
 const EDGE: u32 = libc::EPOLLET as u32;
 const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
@@ -38,8 +38,10 @@ pub struct Entry {
     spent: bool,
     /// It is in the program's own set, and the library has no part in its events.
     direct: bool,
-    /// It has come by a fork, and has not been routed since.
+    /// It has come by a fork, and has not been left to the kernel since.
     is_inherited: bool,
+    /// It is one-shot, and another process may wait for it, or arm it again.
+    is_shared_one_shot: bool,
     /// How often the socket had been deleted from any set when the entry was last changed.
     deletions: u32,
     /// What the shadow asks of its kernel side, if anything.
@@ -61,6 +63,7 @@ impl Entry {
             spent: false,
             direct: false,
             is_inherited: false,
+            is_shared_one_shot: false,
             deletions: 0,
             shadowed: None,
             event_fd: None,
@@ -74,6 +77,10 @@ impl Entry {
         self.request.is_some() && !self.direct
     }
 
+    pub fn is_one_shot(&self) -> bool {
+        self.request.is_some_and(|request| request.events & ONE_SHOT != 0)
+    }
+
     pub fn live_request(&self) -> Option<epoll_event> {
         self.request.filter(|_| !self.spent && !self.direct)
     }
@@ -83,6 +90,11 @@ impl Entry {
         if self.waker.rerouted.load(SeqCst) {
             let _ = self.route(place, false);
         }
+        if self.is_shared_one_shot && !self.direct {
+            // The other process may have armed it in the kernel.
+            let _ = shadow::control(place.fd, EPOLL_CTL_DEL, self.fd, NO_EVENT);
+        }
+        self.is_inherited = false;
         self.deletions = self.count_deletions(request.is_none().into()).unwrap_or(0);
         let before = std::mem::replace(&mut self.request, request);
         (self.spent, self.reported, self.from_kernel.0) = (false, EdgeState::default(), 0);
@@ -94,18 +106,26 @@ impl Entry {
 
     /// Brings both kernel sets in line with where the socket's events now come from.
     pub fn route(&mut self, place: Place, is_new_request: bool) -> Outcome<()> {
+        // The kernel would not tell whether a one-shot entry is spent, so it gets one only for good.
+        self.is_shared_one_shot = self.is_one_shot()
+            && place.shared.has_other_holders.load(SeqCst)
+            && upgrade::pin_if_shared(&self.socket);
         let kernel_events = self.socket.kernel_events();
-        // The kernel would not tell whether a one-shot entry is spent, so it could never move.
-        let direct =
-            self.request.filter(|request| kernel_events.is_all() && request.events & ONE_SHOT == 0);
-        let may_be_missing = std::mem::take(&mut self.is_inherited) && !self.may_be_deleted();
+        let mut is_missing = !self.direct;
+        if kernel_events.is_all() && std::mem::take(&mut self.is_inherited) {
+            let is_deleted = self.is_deleted();
+            is_missing = is_deleted.map_or(is_missing, |is_deleted| !is_deleted);
+            self.spent |= !self.direct && !is_missing && self.is_one_shot();
+        }
+        let suits_kernel = !self.is_one_shot() || (self.is_shared_one_shot && !self.spent);
+        let direct = self.request.filter(|_| kernel_events.is_all() && suits_kernel);
         match (self.direct, direct) {
             (is_in_set, Some(request)) if is_new_request => {
                 let operation = if is_in_set { EPOLL_CTL_MOD } else { EPOLL_CTL_ADD };
                 shadow::control(place.fd, operation, self.fd, request)?;
             }
             // A fork shares the set, so another process's library may have put the socket in or taken it out.
-            (is_in_set, Some(request)) if !is_in_set || may_be_missing => {
+            (_, Some(request)) if is_missing => {
                 match shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request) {
                     Err(Stop::Errno(libc::EEXIST)) => {}
                     outcome => outcome?,
@@ -150,9 +170,10 @@ impl Entry {
         }
     }
 
-    /// Whether the program, in any process, may have deleted the entry since it was last changed here.
-    fn may_be_deleted(&self) -> bool {
-        self.count_deletions(0) != Some(self.deletions) || !self.has_its_descriptor()
+    /// Whether the program, in any process, has deleted or spent an entry of the socket since this
+    /// one was last changed here. `None` if that is not counted.
+    fn is_deleted(&self) -> Option<bool> {
+        Some(!self.has_its_descriptor() || self.count_deletions(0)? != self.deletions)
     }
 
     fn count_deletions(&self, more: u32) -> Option<u32> {
@@ -212,6 +233,9 @@ impl Entry {
         }
         if request.events & ONE_SHOT != 0 {
             self.spent = true;
+            if self.is_shared_one_shot {
+                self.count_deletions(1);
+            }
             let _ = self.route(place, false);
         }
         epoll_event { events: state.events.bits(), u64: request.u64 }

@@ -43,6 +43,8 @@ struct Shared {
     /// Its sleepers are the threads that wait in the kernel on the program's set.
     inbox: Inbox,
     shadow: ArcSwapOption<EventSet>,
+    /// Another process or program may have the program's set too.
+    has_other_holders: AtomicBool,
 }
 
 impl Shared {
@@ -136,6 +138,17 @@ pub fn try_route_all() -> bool {
     };
     descriptors().filter(|fd| table::with_epoll(*fd, |it| route(*fd, it)) == Err(AGAIN)).count()
         == 0
+}
+
+/// Call before a fork or another program gets the sets that `is_concerned` picks. Their sockets must
+/// already count as shared, or be pinned, and the caller keeps descriptors from being closed.
+pub fn share(is_concerned: impl Fn(RawFd) -> bool) {
+    for fd in descriptors().filter(|fd| is_concerned(*fd)) {
+        let _ = table::with_epoll(fd, |epoll| {
+            lock(&epoll.set).share(epoll.place(fd));
+            Ok(())
+        });
+    }
 }
 
 /// A set, and the descriptor by which the running call knows it.

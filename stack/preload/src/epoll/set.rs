@@ -128,10 +128,17 @@ impl Set {
         waker: impl FnOnce(Key) -> EntryWaker,
     ) -> Outcome<()> {
         let (key, old) = self.find(socket, fd).unzip();
+        let is_emulated =
+            key.and_then(|key| self.poller.get_mut(key)).is_some_and(|it| it.is_emulated());
         let is_exclusive = |event: epoll_event| event.events & libc::EPOLLEXCLUSIVE as u32 != 0;
         let request = match (operation, old.flatten(), request) {
             (EPOLL_CTL_DEL, Some(_), _) => None,
             (EPOLL_CTL_ADD, None, Some(new)) => Some(new),
+            // Another process may have deleted it from the kernel's set.
+            (EPOLL_CTL_ADD, Some(_), Some(new)) if !is_emulated => {
+                shadow::control(place.fd, operation, fd, new)?;
+                Some(new)
+            }
             (EPOLL_CTL_ADD, Some(_), Some(_)) => return Err(Stop::Errno(libc::EEXIST)),
             (EPOLL_CTL_MOD, Some(old), Some(new)) if is_exclusive(old) || is_exclusive(new) => {
                 return Err(Stop::Errno(libc::EINVAL));
@@ -264,6 +271,17 @@ impl Set {
         self.take_woken(place);
         self.poller.iter_mut().for_each(|(_, entry)| entry.leave_to_kernel(place));
         self.emulated = 0;
+    }
+
+    /// Only the kernel can report a one-shot entry to just one of several processes.
+    pub(super) fn share(&mut self, place: Place) {
+        place.shared.has_other_holders.store(true, SeqCst);
+        if !self.is_inherited {
+            let one_shots = self.poller.iter_mut().filter(|(_, entry)| entry.is_one_shot());
+            for key in one_shots.map(|(key, _)| key).collect::<Vec<_>>() {
+                let _ = self.update(key, |entry| entry.route(place, false));
+            }
+        }
     }
 
     /// The child shares the program's set with its parent, to whom the child's shadow would be an event

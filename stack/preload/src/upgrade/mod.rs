@@ -210,6 +210,22 @@ pub fn share_use() {
         .for_each(|it| it.share_use());
 }
 
+/// Keeps a socket on TCP for good if a forked process holds it too, and does not wait for its
+/// return. True if it stays on TCP, for this or another reason.
+pub fn pin_if_shared(socket: &Socket) -> bool {
+    let connection = connection_of(socket);
+    let stays = socket.needs_kernel().is_some()
+        || match &connection {
+            Some(connection) => connection.is_shared_or_pinned(),
+            None => socket.carrier().is_none() && socket.notes(|notes| notes.rule.is_some()),
+        };
+    if stays {
+        socket.notes(|notes| *notes.needs_kernel.get_or_insert(Reason::OneShot));
+        connection.inspect(|connection| connection.ensure_pinning(Reason::OneShot));
+    }
+    stays
+}
+
 /// Keeps every connection of this process on TCP from now on.
 pub fn ban(reason: Reason) {
     if process::is_silent() {

@@ -162,6 +162,18 @@ impl Connection {
         }
     }
 
+    pub fn is_shared_or_pinned(&self) -> bool {
+        let shared = &lock(&self.state).shared;
+        shared.has_others() || shared.is_pinned.load(SeqCst)
+    }
+
+    /// As [`begin_pinning`](Self::begin_pinning), unless it is pinned already.
+    pub fn ensure_pinning(&self, reason: Reason) {
+        if !lock(&self.state).shared.is_pinned.load(SeqCst) {
+            self.begin_pinning(reason);
+        }
+    }
+
     /// Keeps it on TCP for good. A `vfork` child may call this, so it touches no stream.
     pub fn pin(&self, reason: Reason, until: Until) {
         self.begin_pinning(reason);
