@@ -175,6 +175,8 @@ pub fn prepare(attempt: Option<u32>) {
     let stack = internal::Fork::prepare();
     // SAFETY: as above.
     others.extend(sockets.iter().map(|socket| unsafe { hold(socket.mutex()) }));
+    // SAFETY: as above.
+    others.extend(epolls.iter().map(|epoll| unsafe { hold(epoll.shadow_mutex()) }));
     others.push(Box::new((lock(&cancel::PARKERS), lock(&private::PLACING), changing)));
     others.push(Box::new(lock(&upgrade::UNFINISHED_RESCUES)));
     let (locks, is_released) = (Locks { heap: None, others, stack }.into(), false.into());

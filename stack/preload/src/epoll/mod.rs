@@ -37,32 +37,50 @@ pub struct Epoll {
     shared: Arc<Shared>,
 }
 
-/// The part of a set that wakers reach. They run under a stream's lock, so it has none.
+/// The part of a set that wakers reach. They run under a stream's lock, so they cannot take the set's.
 #[derive(Default)]
 struct Shared {
     /// Its sleepers are the threads that wait in the kernel on the program's set.
     inbox: Inbox,
     shadow: ArcSwapOption<EventSet>,
+    /// Held to make the shadow, and to touch it without the set's lock. A reference that a child
+    /// inherited would keep the shadow in the program's set, as an event that never ends.
+    shadow_access: Mutex<()>,
     /// Another process or program may have the program's set too.
     has_other_holders: AtomicBool,
 }
 
 impl Shared {
-    /// The shadow, which the first call makes. `fd` is the program's set.
+    /// The shadow, which the first call makes. `fd` is the program's set, whose lock the caller has.
     fn shadow(&self, fd: RawFd) -> Outcome<Arc<EventSet>> {
-        if let Some(shadow) = self.shadow.load_full() {
-            return Ok(shadow);
+        loop {
+            match self.shadow.load_full() {
+                Some(shadow) => return Ok(shadow),
+                None => self.make_shadow(fd)?,
+            }
         }
-        let new = Arc::new(shadow::create(fd)?);
-        let known = self.shadow.compare_and_swap(&None::<Arc<EventSet>>, Some(new.clone()));
-        // An earlier waker found no shadow to notify.
-        if self.inbox.flag.is_notified() {
-            self.notify();
+    }
+
+    fn has_shadow(&self) -> bool {
+        let _access = lock(&self.shadow_access);
+        self.shadow.load().is_some()
+    }
+
+    fn make_shadow(&self, fd: RawFd) -> Outcome<()> {
+        let _access = lock(&self.shadow_access);
+        if self.shadow.load().is_none() {
+            let new = shadow::create(fd)?;
+            // An earlier waker found no shadow to notify.
+            if self.inbox.flag.is_notified() {
+                new.notify();
+            }
+            self.shadow.store(Some(Arc::new(new)));
         }
-        Ok(known.clone().unwrap_or(new))
+        Ok(())
     }
 
     fn notify(&self) {
+        let _access = lock(&self.shadow_access);
         if let Some(shadow) = &*self.shadow.load() {
             shadow.notify();
         }
@@ -92,11 +110,11 @@ impl EntryWaker {
         self.notify();
         // Until now the set may have needed no shadow, so its sleepers could not be notified.
         if self.shared.inbox.flag.has_sleepers()
-            && self.shared.shadow.load().is_none()
+            && !self.shared.has_shadow()
             && let Some(fd) = self.epoll.upgrade().and_then(|epoll| epoll.descriptor())
-            && let Ok(shadow) = self.shared.shadow(fd)
+            && self.shared.make_shadow(fd).is_ok()
         {
-            shadow.notify();
+            self.shared.notify();
         }
     }
 
@@ -161,6 +179,10 @@ struct Place<'a> {
 impl Epoll {
     pub fn mutex(&self) -> &Mutex<Set> {
         &self.set
+    }
+
+    pub fn shadow_mutex(&self) -> &Mutex<()> {
+        &self.shared.shadow_access
     }
 
     fn place(&self, fd: RawFd) -> Place<'_> {
