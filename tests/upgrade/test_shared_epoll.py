@@ -32,6 +32,15 @@ class SharedEpoll(unittest.TestCase):
             reap(child)
             self.assertEqual((taken, left), ([], 0))
 
+    def test_a_parent_adds_an_exclusive_entry_that_its_child_has_deleted(self):
+        flags = select.EPOLLIN | select.EPOLLEXCLUSIVE
+        with socket.create_server(("127.0.0.1", 0)) as listener, select.epoll() as poller:
+            poller.register(listener, flags)
+            reap(fork(lambda: poller.unregister(listener)))
+            poller.register(listener, flags)
+            with socket.create_connection(listener.getsockname()):
+                self.assertEqual(poller.poll(TIMEOUT), [(listener.fileno(), select.EPOLLIN)])
+
 
 class MovedMember(unittest.TestCase):
     def setUp(self):
@@ -59,6 +68,10 @@ class MovedMember(unittest.TestCase):
     def expect_input(self):
         os.write(self.tell_peer, b"!")
         self.assertEqual(self.poller.poll(TIMEOUT), [(self.sock.fileno(), select.EPOLLIN)])
+
+    def code_that_expects_input(self, poller):
+        expected = [(self.sock.fileno(), select.EPOLLIN)]
+        return f"import select; assert select.epoll.fromfd({poller}).poll({TIMEOUT}) == {expected}"
 
     def test_both_processes_get_its_events(self):
         self.poller.register(self.sock, select.EPOLLIN)
@@ -94,12 +107,27 @@ class MovedMember(unittest.TestCase):
         os.write(self.tell_peer, b"!")
         self.sock.recv(1)
 
+    def test_a_parent_gets_the_events_of_what_a_child_has_added_before_its_end(self):
+        reap(fork(lambda: self.poller.register(self.sock, select.EPOLLIN)))
+        for _ in range(1000):
+            self.sock.sendall(b"?"), self.sock.recv(1)
+        self.sock.sendall(b".")
+        self.expect_input()
+        self.sock.recv(1)
+
+    def test_a_parent_moves_it_with_the_request_that_a_child_has_left(self):
+        self.poller.register(self.sock, select.EPOLLPRI)
+        reap(fork(lambda: self.poller.modify(self.sock, select.EPOLLIN)))
+        move(self.sock)
+        self.expect_input()
+        self.sock.recv(1)
+
     def test_a_new_program_gets_its_events(self):
         self.poller.register(self.sock, select.EPOLLIN)
         move(self.sock)
         self.assertEqual(self.poller.poll(0), [])
         os.write(self.tell_peer, b"!")
-        code = f"import select; assert select.epoll.fromfd({self.poller.fileno()}).poll({TIMEOUT})"
+        code = self.code_that_expects_input(self.poller.fileno())
         shared = self.poller.fileno(), self.sock.fileno()
         subprocess.run([sys.executable, "-c", code], pass_fds=shared, check=True)
         self.sock.recv(1)
@@ -108,14 +136,17 @@ class MovedMember(unittest.TestCase):
         self.poller.register(self.sock, ONE_INPUT)
         move(self.sock)
         os.write(self.tell_peer, b"!")
-        code = f"import select; assert select.epoll.fromfd({self.poller.fileno()}).poll({TIMEOUT})"
-        os.set_inheritable(self.poller.fileno(), True), self.sock.set_inheritable(True)
-        reap(os.posix_spawn(sys.executable, [sys.executable, "-c", code], os.environ))
+        command = [sys.executable, "-c", self.code_that_expects_input(50)]
+        copies = [(self.poller.fileno(), 50), (self.sock.fileno(), 51)]
+        actions = [(os.POSIX_SPAWN_DUP2, *copy) for copy in copies]
+        reap(os.posix_spawn(sys.executable, command, os.environ, file_actions=actions))
         self.assertEqual(self.poller.poll(0), [])
         self.sock.recv(1)
 
     def test_a_child_gets_its_events_after_the_parent_has_closed_it(self):
         self.poller.register(self.sock, select.EPOLLIN)
+        with select.epoll() as other:
+            other.register(self.sock), other.unregister(self.sock)
 
         def wait_and_finish():
             self.expect_input()
@@ -172,8 +203,9 @@ class MovedMember(unittest.TestCase):
             self.assertRaises(FileExistsError, self.poller.register, self.sock, select.EPOLLIN)
             self.expect_input()
 
-        run_child = self.fork_for_later(add_and_wait)
         move(self.sock)
+        self.assertEqual(self.poller.poll(0), [])
+        run_child = self.fork_for_later(add_and_wait)
         self.poller.unregister(self.sock)
         run_child()
         self.sock.recv(1)

@@ -105,12 +105,6 @@ pub trait Carrier: Any + Send + Sync {
         false
     }
 
-    /// Adds `more` to the count of its deletions from epoll sets, which forked processes share, and
-    /// gives the sum. `None` if it keeps no such count.
-    fn count_epoll_deletions(&self, _more: u32) -> Option<u32> {
-        None
-    }
-
     /// Of `flags`, MSG_PEEK and MSG_OOB are for the carrier. No slice is empty.
     fn recv(&self, _: &Socket, _fd: RawFd, _: &mut [IoSliceMut], _flags: c_int) -> Outcome<usize> {
         Err(Stop::Kernel)

@@ -167,7 +167,7 @@ pub fn prepare(attempt: Option<u32>) {
     let changing = table::exclude_fork();
     let (epolls, sockets) = (table::epolls(), table::sockets());
     let movable = upgrade::before_fork(&sockets);
-    epoll::share(|_| true);
+    epoll::before_fork();
     // SAFETY: `Fork` keeps each owner for longer than its guard.
     let mut others: Vec<_> = epolls.iter().map(|epoll| unsafe { hold(epoll.mutex()) }).collect();
     // SAFETY: as above.

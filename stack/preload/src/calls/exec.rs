@@ -9,7 +9,7 @@ use super::leave;
 use crate::carrier::Exit;
 use crate::kernel::borrow;
 use crate::upgrade::Reason;
-use crate::{epoll, guard, process, real, table, upgrade};
+use crate::{epoll, process, real, table, upgrade};
 
 type Text = *const c_char;
 type Texts = *const *const c_char;
@@ -56,8 +56,7 @@ preceded! {
         arguments: Texts, environment: Texts) -> c_int = before_spawn();
     fn posix_spawnp(pid: *mut pid_t, file: Text, actions: *const c_void, attributes: *const c_void,
         arguments: Texts, environment: Texts) -> c_int = before_spawn();
-    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: c_int, new: c_int) -> c_int =
-        leave(fd, Exit::Program);
+    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: c_int, new: c_int) -> c_int = before_passing(fd);
     fn system(command: Text) -> c_int = before_spawn();
     fn popen(command: Text, mode: Text) -> *mut FILE = before_spawn();
     fn _exit(status: c_int) -> () = upgrade::depart();
@@ -75,13 +74,14 @@ fn before_spawn() {
         |fd| fcntl_getfd(borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
     upgrade::pin_each(Reason::Inherited, is_inherited);
     if !process::is_silent() && !process::in_vfork_child() {
-        let _ = guard::enter(|| {
-            let _changing = table::exclude_fork();
-            epoll::share(is_inherited);
-            Ok(())
-        });
+        epoll::before_spawn(is_inherited);
     }
     table::socket_descriptors().filter(|fd| is_inherited(*fd)).all(|fd| leave(fd, Exit::Program));
+}
+
+fn before_passing(fd: c_int) {
+    leave(fd, Exit::Program);
+    epoll::note_passing(fd);
 }
 
 fn before_printing(fd: c_int) {

@@ -9,12 +9,14 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use rustix::event::epoll::EventFlags;
 use sockets_direct::internal::{Key, Pollable};
 
+use super::registration::Registration;
 use super::{EntryWaker, Place, shadow};
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
 use crate::kernel::{self, borrow};
+use crate::shared::Shareable;
 use crate::socket::Socket;
-use crate::{table, upgrade};
+use crate::table;
 
 const EDGE: u32 = libc::EPOLLET as u32;
 const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
@@ -32,18 +34,10 @@ pub struct Entry {
     pub socket: Arc<Socket>,
     fd: RawFd,
     pub waker: Arc<EntryWaker>,
-    /// `None` once it is deleted. It stays until the socket closes: programs soon add it again.
-    pub request: Option<epoll_event>,
-    /// It is one-shot, and has been reported.
-    spent: bool,
-    /// It is in the program's own set, and the library has no part in its events.
-    direct: bool,
-    /// It has come by a fork, and has not been left to the kernel since.
-    is_inherited: bool,
-    /// It is one-shot, and another process may wait for it, or arm it again.
-    is_shared_one_shot: bool,
-    /// How often the socket had been deleted from any set when the entry was last changed.
-    deletions: u32,
+    /// The entry stays after a deletion, until the socket closes: programs soon add it again.
+    pub registration: Shareable<Registration>,
+    /// This process answers for its events.
+    is_emulated: bool,
     /// What the shadow asks of its kernel side, if anything.
     shadowed: Option<u32>,
     event_fd: Option<RawFd>,
@@ -59,12 +53,8 @@ impl Entry {
             socket,
             fd,
             waker,
-            request: None,
-            spent: false,
-            direct: false,
-            is_inherited: false,
-            is_shared_one_shot: false,
-            deletions: 0,
+            registration: Shareable::Private(Registration::default()),
+            is_emulated: false,
             shadowed: None,
             event_fd: None,
             from_kernel: (0, 0),
@@ -72,17 +62,19 @@ impl Entry {
         }
     }
 
-    /// Whether the library answers for its events.
     pub fn is_emulated(&self) -> bool {
-        self.request.is_some() && !self.direct
+        self.is_emulated
     }
 
     pub fn is_one_shot(&self) -> bool {
-        self.request.is_some_and(|request| request.events & ONE_SHOT != 0)
+        self.registration.request().is_some_and(|request| request.events & ONE_SHOT != 0)
     }
 
+    #[inline]
     pub fn live_request(&self) -> Option<epoll_event> {
-        self.request.filter(|_| !self.spent && !self.direct)
+        let Registration { is_spent, is_direct, .. } = &*self.registration;
+        let is_live = self.is_emulated && !is_spent.load(SeqCst) && !is_direct.load(SeqCst);
+        self.registration.request().filter(|_| is_live)
     }
 
     /// Takes what `epoll_ctl` asks for. If that fails, the old request stays.
@@ -90,43 +82,36 @@ impl Entry {
         if self.waker.rerouted.load(SeqCst) {
             let _ = self.route(place, false);
         }
-        if self.is_shared_one_shot && !self.direct {
-            // The other process may have armed it in the kernel.
-            let _ = shadow::control(place.fd, EPOLL_CTL_DEL, self.fd, NO_EVENT);
+        let before = self.registration.request();
+        self.registration.set_request(request);
+        if self.registration.is_spent.load(SeqCst) {
+            self.registration.is_spent.store(false, SeqCst);
         }
-        self.is_inherited = false;
-        self.deletions = self.count_deletions(request.is_none().into()).unwrap_or(0);
-        let before = std::mem::replace(&mut self.request, request);
-        (self.spent, self.reported, self.from_kernel.0) = (false, EdgeState::default(), 0);
+        (self.reported, self.from_kernel.0) = (EdgeState::default(), 0);
         if request.is_some_and(|request| request.events & EDGE != 0) {
             self.socket.watch_edges();
         }
-        self.route(place, true).inspect_err(|_| self.request = before)
+        self.route(place, true).inspect_err(|_| self.registration.set_request(before))
     }
 
     /// Brings both kernel sets in line with where the socket's events now come from.
     pub fn route(&mut self, place: Place, is_new_request: bool) -> Outcome<()> {
         // The kernel would not tell whether a one-shot entry is spent, so it gets one only for good.
-        self.is_shared_one_shot = self.is_one_shot()
-            && place.shared.has_other_holders.load(SeqCst)
-            && upgrade::pin_if_shared(&self.socket);
+        let suits_kernel = !self.is_one_shot()
+            || (place.shared.pin_if_shared(&self.socket)
+                && !self.registration.is_spent.load(SeqCst));
         let kernel_events = self.socket.kernel_events();
-        let mut is_missing = !self.direct;
-        if kernel_events.is_all() && std::mem::take(&mut self.is_inherited) {
-            let is_deleted = self.is_deleted();
-            is_missing = is_deleted.map_or(is_missing, |is_deleted| !is_deleted);
-            self.spent |= !self.direct && !is_missing && self.is_one_shot();
-        }
-        let suits_kernel = !self.is_one_shot() || (self.is_shared_one_shot && !self.spent);
-        let direct = self.request.filter(|_| kernel_events.is_all() && suits_kernel);
-        match (self.direct, direct) {
-            (is_in_set, Some(request)) if is_new_request => {
+        let (request, is_in_set) =
+            (self.registration.request(), self.registration.is_direct.load(SeqCst));
+        let direct = request.filter(|_| kernel_events.is_all() && suits_kernel);
+        match (is_in_set, direct) {
+            (_, Some(request)) if is_new_request => {
                 let operation = if is_in_set { EPOLL_CTL_MOD } else { EPOLL_CTL_ADD };
                 shadow::control(place.fd, operation, self.fd, request)?;
             }
-            // A fork shares the set, so another process's library may have put the socket in or taken it out.
-            (_, Some(request)) if is_missing => {
+            (false, Some(request)) => {
                 match shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request) {
+                    // Another process may be doing the same.
                     Err(Stop::Errno(libc::EEXIST)) => {}
                     outcome => outcome?,
                 }
@@ -136,14 +121,27 @@ impl Entry {
             }
             _ => {}
         }
-        self.direct = direct.is_some();
+        if is_in_set != direct.is_some() {
+            self.registration.is_direct.store(!is_in_set, SeqCst);
+        }
+        self.is_emulated = request.is_some() && direct.is_none();
         if kernel_events.is_all() {
             // Any event descriptor has been closed, and its number may come again.
             self.event_fd = None;
         }
-        if self.is_emulated() && place.shared.shadow.load().is_none() {
+        if self.is_emulated && place.shared.shadow.load().is_none() {
             place.shared.shadow(place.fd)?;
         }
+        self.ask_shadow(place, kernel_events, is_new_request)
+    }
+
+    /// Has the shadow watch the kernel's socket for those of `kernel_events` that are requested.
+    fn ask_shadow(
+        &mut self,
+        place: Place,
+        kernel_events: Events,
+        is_new_request: bool,
+    ) -> Outcome<()> {
         let wanted = self.live_request().and_then(|request| {
             let is_asked = Events::asked(request.events).intersects(kernel_events);
             is_asked.then_some(request.events & (kernel_events.bits() | EDGE))
@@ -163,21 +161,14 @@ impl Entry {
 
     /// Gives the kernel a one-shot entry too. One that is spent asks for nothing.
     pub fn leave_to_kernel(&mut self, place: Place) {
-        if let Some(mut request) = self.request.filter(|_| !self.direct) {
-            request.events &= if self.spent { ONE_SHOT } else { !0 };
+        let registration = &*self.registration;
+        if let Some(mut request) = registration.request()
+            && !registration.is_direct.swap(true, SeqCst)
+        {
+            request.events &= if registration.is_spent.load(SeqCst) { ONE_SHOT } else { !0 };
             let _ = shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request);
-            self.direct = true;
         }
-    }
-
-    /// Whether the program, in any process, has deleted or spent an entry of the socket since this
-    /// one was last changed here. `None` if that is not counted.
-    fn is_deleted(&self) -> Option<bool> {
-        Some(!self.has_its_descriptor() || self.count_deletions(0)? != self.deletions)
-    }
-
-    fn count_deletions(&self, more: u32) -> Option<u32> {
-        self.socket.carried(|carrier| Ok(carrier.count_epoll_deletions(more))).ok()?
+        self.is_emulated = false;
     }
 
     /// An entry outlives its descriptor if the socket has another.
@@ -188,7 +179,9 @@ impl Entry {
     /// The events to report now, if any, and whether spinning for them may pay.
     #[inline]
     pub fn look(&mut self, round: u64) -> (Option<EdgeState>, bool) {
-        let Some(request) = self.live_request() else { return (None, self.request.is_none()) };
+        let Some(request) = self.live_request() else {
+            return (None, self.registration.request().is_none());
+        };
         let (interest, is_edge) = (Events::asked(request.events), request.events & EDGE != 0);
         // A level that the kernel reported in an earlier round may be gone.
         let is_current = is_edge || self.from_kernel.1 == round;
@@ -220,7 +213,7 @@ impl Entry {
     /// Makes the program's event from what [`look`](Self::look) saw.
     #[inline]
     pub fn report(&mut self, place: Place, mut state: EdgeState) -> epoll_event {
-        let request = self.request.unwrap_or(NO_EVENT);
+        let request = self.registration.request().unwrap_or(NO_EVENT);
         // One event tells of all that is ready, although the shadow may not have been read.
         if let Some(asked) =
             self.shadowed.filter(|asked| asked & EDGE == 0 && self.from_kernel.0 == 0)
@@ -232,18 +225,15 @@ impl Entry {
             self.reported = state;
         }
         if request.events & ONE_SHOT != 0 {
-            self.spent = true;
-            if self.is_shared_one_shot {
-                self.count_deletions(1);
-            }
-            let _ = self.route(place, false);
+            self.registration.is_spent.store(true, SeqCst);
+            let _ = self.ask_shadow(place, Events::empty(), false);
         }
         epoll_event { events: state.events.bits(), u64: request.u64 }
     }
 
     /// Its registrations in the shadow stay the parent's.
     pub fn forked(&mut self) {
-        (self.shadowed, self.event_fd, self.is_inherited) = (None, None, true);
+        (self.shadowed, self.event_fd) = (None, None);
     }
 }
 

@@ -5,6 +5,7 @@
 //! shadow set, which is itself a member of the program's, so that one sleep covers everything.
 
 mod entry;
+mod registration;
 mod set;
 mod shadow;
 
@@ -23,9 +24,11 @@ use set::Ask;
 pub use set::Set;
 pub use shadow::remove_marker;
 
-use crate::guard::{AGAIN, Outcome, Stop, lock, try_lock};
+use crate::guard::{self, AGAIN, Outcome, Stop, lock, try_lock};
+use crate::shared::Pages;
 use crate::socket::Socket;
 use crate::table::{self, Kind};
+use crate::upgrade;
 use crate::wait::{
     BriefSleep, Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, kernel_is_quiet,
     pause,
@@ -59,6 +62,11 @@ impl Shared {
                 None => self.make_shadow(fd)?,
             }
         }
+    }
+
+    /// Keeps a socket on TCP for good if others hold both it and the set. True if it stays there.
+    fn pin_if_shared(&self, socket: &Socket) -> bool {
+        self.has_other_holders.load(SeqCst) && upgrade::pin_if_shared(socket)
     }
 
     fn has_shadow(&self) -> bool {
@@ -147,7 +155,7 @@ pub fn try_route_all() -> bool {
     let Some(_changing) = table::try_exclude_fork() else { return false };
     let route = |fd, epoll: &Arc<Epoll>| {
         let mut set = try_lock(&epoll.set).ok_or(AGAIN)?;
-        // The parent may have deleted an inherited entry since the fork.
+        // Routing would make this process a user of each socket in a set that it has only inherited.
         if !set.is_inherited {
             set.take_woken(epoll.place(fd));
             epoll.leave(set, fd);
@@ -158,15 +166,44 @@ pub fn try_route_all() -> bool {
         == 0
 }
 
-/// Call before a fork or another program gets the sets that `is_concerned` picks. Their sockets must
-/// already count as shared, or be pinned, and the caller keeps descriptors from being closed.
-pub fn share(is_concerned: impl Fn(RawFd) -> bool) {
-    for fd in descriptors().filter(|fd| is_concerned(*fd)) {
+/// Call once the child counts as a holder of the sockets, and while no descriptor can be closed.
+pub fn before_fork() {
+    let mut pages = Pages::default();
+    for fd in descriptors() {
         let _ = table::with_epoll(fd, |epoll| {
-            lock(&epoll.set).share(epoll.place(fd));
+            let mut set = lock(&epoll.set);
+            set.share_registrations(&mut pages);
+            set.share(epoll.place(fd));
             Ok(())
         });
     }
+}
+
+/// Notes that `fd`, if it is a set, will be given to another program in spite of FD_CLOEXEC.
+pub fn note_passing(fd: RawFd) {
+    let _ = guard::enter(|| {
+        table::with_epoll(fd, |epoll| {
+            epoll.shared.has_other_holders.store(true, SeqCst);
+            Ok(())
+        })
+    });
+}
+
+/// Call before another program starts, once the sockets that it gets have been pinned.
+pub fn before_spawn(is_inherited: impl Fn(RawFd) -> bool) {
+    let _ = guard::enter(|| {
+        // No descriptor can be closed meanwhile.
+        let _changing = table::exclude_fork();
+        for fd in descriptors() {
+            let _ = table::with_epoll(fd, |epoll| {
+                if epoll.shared.has_other_holders.load(SeqCst) || is_inherited(fd) {
+                    lock(&epoll.set).share(epoll.place(fd));
+                }
+                Ok(())
+            });
+        }
+        Ok(())
+    });
 }
 
 /// A set, and the descriptor by which the running call knows it.
@@ -203,9 +240,7 @@ impl Epoll {
         request: Option<epoll_event>,
     ) -> Outcome<()> {
         let mut set = lock(&self.set);
-        if operation == libc::EPOLL_CTL_ADD {
-            set.begin_use();
-        }
+        set.begin_use();
         let waker = |key| EntryWaker {
             epoll: Arc::downgrade(self),
             shared: self.shared.clone(),

@@ -11,10 +11,12 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use sockets_direct::internal::{Event, Key, Polled, Poller};
 
 use super::entry::Entry;
+use super::registration::Registration;
 use super::shadow::{self, remove_marker};
 use super::{EntryWaker, Epoll, Place};
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
+use crate::shared::Pages;
 use crate::socket::Socket;
 use crate::upgrade;
 use crate::wait::{BriefSleep, Deadline, kernel_is_due, note_kernel, prepare_brief_sleep};
@@ -42,7 +44,7 @@ pub struct Set {
     emulated: usize,
     /// The set is itself being polled, which counts as a sleeper that never leaves.
     pub(super) is_exposed: bool,
-    /// It has come by a fork, and this process has neither waited on it nor added to it.
+    /// It has come by a fork, and this process has neither waited on it nor changed it.
     pub(super) is_inherited: bool,
     /// The epoll sets that are members of this one.
     pub(super) members: Vec<(RawFd, Weak<Epoll>)>,
@@ -90,7 +92,7 @@ impl Set {
         self.brief_sleep.clone()
     }
 
-    /// Call before a wait or an addition. The other holders of an inherited set may wait for what this
+    /// Call before a wait or a change. The other holders of an inherited set may wait for what this
     /// process adds, and the reverse. So the sockets that they share must stay in the kernel's set.
     #[inline]
     pub(super) fn begin_use(&mut self) {
@@ -104,7 +106,7 @@ impl Set {
     fn find(&mut self, socket: &Arc<Socket>, fd: RawFd) -> Option<(Key, Option<epoll_event>)> {
         let key = (*self.keys.get(fd as usize)?)?;
         let entry = self.poller.get_mut(key)?;
-        Arc::ptr_eq(&entry.socket, socket).then_some((key, entry.request))
+        Arc::ptr_eq(&entry.socket, socket).then_some((key, entry.registration.request()))
     }
 
     /// Changes an entry if it still exists, and makes it busy if the library answers for it.
@@ -128,17 +130,10 @@ impl Set {
         waker: impl FnOnce(Key) -> EntryWaker,
     ) -> Outcome<()> {
         let (key, old) = self.find(socket, fd).unzip();
-        let is_emulated =
-            key.and_then(|key| self.poller.get_mut(key)).is_some_and(|it| it.is_emulated());
         let is_exclusive = |event: epoll_event| event.events & libc::EPOLLEXCLUSIVE as u32 != 0;
         let request = match (operation, old.flatten(), request) {
             (EPOLL_CTL_DEL, Some(_), _) => None,
             (EPOLL_CTL_ADD, None, Some(new)) => Some(new),
-            // Another process may have deleted it from the kernel's set.
-            (EPOLL_CTL_ADD, Some(_), Some(new)) if !is_emulated => {
-                shadow::control(place.fd, operation, fd, new)?;
-                Some(new)
-            }
             (EPOLL_CTL_ADD, Some(_), Some(_)) => return Err(Stop::Errno(libc::EEXIST)),
             (EPOLL_CTL_MOD, Some(old), Some(new)) if is_exclusive(old) || is_exclusive(new) => {
                 return Err(Stop::Errno(libc::EINVAL));
@@ -147,6 +142,10 @@ impl Set {
             // The kernel names the fault, or knows of an entry that another process made.
             _ => return Err(Stop::Kernel),
         };
+        // No other process would know of a new entry, and one might move the socket away from it.
+        if key.is_none() && place.shared.pin_if_shared(socket) && socket.kernel_events().is_all() {
+            return Err(Stop::Kernel);
+        }
         let key = key.unwrap_or_else(|| {
             let key = self.poller.next_key();
             self.keys.resize(self.keys.len().max(fd as usize + 1), None);
@@ -271,6 +270,10 @@ impl Set {
         self.take_woken(place);
         self.poller.iter_mut().for_each(|(_, entry)| entry.leave_to_kernel(place));
         self.emulated = 0;
+    }
+
+    pub(super) fn share_registrations(&mut self, pages: &mut Pages<Registration>) {
+        self.poller.iter_mut().for_each(|(_, entry)| entry.registration.share(pages));
     }
 
     /// Only the kernel can report a one-shot entry to just one of several processes.

@@ -4,7 +4,6 @@ use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::Shutdown;
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, MutexGuard};
 use std::task::Waker;
 use std::time::Instant;
@@ -161,11 +160,6 @@ impl Carrier for Upgrade {
 
     fn is_inert(&self) -> bool {
         self.0.is_plain_for_good()
-    }
-
-    fn count_epoll_deletions(&self, more: u32) -> Option<u32> {
-        let before = lock(self.0.mutex()).shared.epoll_deletions.fetch_add(more, SeqCst);
-        Some(before.wrapping_add(more))
     }
 
     fn describe(&self, fd: RawFd) -> Option<diag::Socket> {

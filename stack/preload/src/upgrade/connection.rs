@@ -22,7 +22,7 @@ use super::budget::Grant;
 use super::bypass::Bypass;
 use super::counters::Counters;
 use super::ends::Ends;
-use super::fork_state::Place;
+use super::fork_state::ForkSharedState;
 use super::rendezvous::{Progress, Rendezvous};
 use super::throttle::{PIECE, SHORT_STREAM, TcpThrottle};
 use super::{Reason, diag, tcp, threshold};
@@ -30,6 +30,7 @@ use crate::carrier::{Direction, Events};
 use crate::guard::lock;
 use crate::kernel::{self, borrow};
 use crate::report::{self, Role};
+use crate::shared::Shareable;
 use crate::socket::Socket;
 use crate::{config, private, signals};
 pub use holders::{Handover, Until, sleep_since};
@@ -68,7 +69,7 @@ pub struct Connection {
 }
 
 pub struct State {
-    pub(super) shared: Place,
+    pub(super) shared: Shareable<ForkSharedState>,
     rendezvous: Option<Box<Rendezvous>>,
     pub(super) bypass: Option<Box<Bypass>>,
     pub(super) throttle: TcpThrottle,
@@ -109,7 +110,7 @@ impl Connection {
         let plain = Events::all().bits();
         Arc::new(Self {
             state: Mutex::new(State {
-                shared: Place::Private(Default::default()),
+                shared: Shareable::Private(Default::default()),
                 rendezvous: None,
                 bypass: None,
                 throttle: TcpThrottle::default(),

@@ -1,18 +1,15 @@
 //! What all the processes that hold one connection must agree on.
 
-use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 
 use super::Reason;
 use crate::carrier::Direction;
 use crate::process;
-use crate::shared::Shared;
+use crate::shared::{Atomics, Pages, Shareable};
 
 const NOBODY: i32 = 0;
 const SEVERAL: i32 = -1;
-const STATES_PER_PAGE: usize = 64;
 
 /// All zeros is a connection that one process holds.
 #[derive(Default)]
@@ -54,9 +51,10 @@ pub struct ForkSharedState {
     pub moves: AtomicU32,
     /// If the driver died now, the peer could not tell whether bytes were lost.
     pub is_fragile: AtomicBool,
-    /// How often the program, in any process, has deleted it from an epoll set.
-    pub epoll_deletions: AtomicU32,
 }
+
+// SAFETY: each field is made of atomics.
+unsafe impl Atomics for ForkSharedState {}
 
 impl ForkSharedState {
     pub fn on_tcp(&self, direction: Direction) -> u64 {
@@ -164,64 +162,23 @@ impl ForkSharedState {
     }
 }
 
-type Page = Shared<[ForkSharedState; STATES_PER_PAGE]>;
-
-/// Hands out shared memory for the states during one fork.
-#[derive(Default)]
-pub struct Pages(Option<(Arc<Page>, usize)>);
-
-impl Pages {
-    fn next(&mut self) -> Option<(Arc<Page>, usize)> {
-        self.0 = match self.0.take() {
-            Some((page, index)) if index + 1 < STATES_PER_PAGE => Some((page, index + 1)),
-            // SAFETY: the state is made of atomics.
-            _ => unsafe { Page::zeroed() }.map(|page| (Arc::new(page), 0)),
-        };
-        self.0.clone()
-    }
-}
-
-/// Where a connection's state is. Most are never shared.
-pub enum Place {
-    Private(ForkSharedState),
-    Shared(Arc<Page>, usize),
-}
-
-impl Place {
-    pub fn is_shared(&self) -> bool {
-        matches!(self, Self::Shared(..))
-    }
-
+impl Shareable<ForkSharedState> {
     /// Moves the state to where a child will see it, with no user. False if there is no memory.
-    pub fn share(&mut self, pages: &mut Pages) -> bool {
-        let Some((page, index)) = pages.next() else { return false };
-        let new = &page[index];
-        new.driver.store(self.driver.load(SeqCst), SeqCst);
-        new.moves.store(self.moves.load(SeqCst), SeqCst);
-        new.epoll_deletions.store(self.epoll_deletions.load(SeqCst), SeqCst);
-        new.reason.store(self.reason.load(SeqCst), SeqCst);
-        for (new, old) in new.flags().into_iter().zip(self.flags()) {
-            new.store(old.load(SeqCst), SeqCst);
-        }
-        for (new, old) in new.inodes().into_iter().zip(self.inodes()) {
-            new.store(old.load(SeqCst), SeqCst);
-        }
-        for direction in [Direction::In, Direction::Out] {
-            new.count(direction, self.on_tcp(direction) as usize);
-        }
-        *self = Self::Shared(page, index);
-        true
-    }
-}
-
-impl Deref for Place {
-    type Target = ForkSharedState;
-
-    fn deref(&self) -> &ForkSharedState {
-        match self {
-            Self::Private(state) => state,
-            Self::Shared(page, index) => &page[*index],
-        }
+    pub fn share(&mut self, pages: &mut Pages<ForkSharedState>) -> bool {
+        self.move_to(pages, |old, new| {
+            new.driver.store(old.driver.load(SeqCst), SeqCst);
+            new.moves.store(old.moves.load(SeqCst), SeqCst);
+            new.reason.store(old.reason.load(SeqCst), SeqCst);
+            for (new, old) in new.flags().into_iter().zip(old.flags()) {
+                new.store(old.load(SeqCst), SeqCst);
+            }
+            for (new, old) in new.inodes().into_iter().zip(old.inodes()) {
+                new.store(old.load(SeqCst), SeqCst);
+            }
+            for direction in [Direction::In, Direction::Out] {
+                new.count(direction, old.on_tcp(direction) as usize);
+            }
+        })
     }
 }
 

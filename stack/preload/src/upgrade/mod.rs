@@ -49,6 +49,7 @@ pub use rescue::UNFINISHED as UNFINISHED_RESCUES;
 use crate::carrier::Events;
 use crate::config::Use;
 use crate::report::{self, Role};
+use crate::shared::Pages;
 use crate::signals::{self, Caught};
 use crate::socket::Socket;
 use crate::table::{self, Entry, Kind};
@@ -220,8 +221,8 @@ pub fn pin_if_shared(socket: &Socket) -> bool {
             None => socket.carrier().is_none() && socket.notes(|notes| notes.rule.is_some()),
         };
     if stays {
-        socket.notes(|notes| *notes.needs_kernel.get_or_insert(Reason::OneShot));
-        connection.inspect(|connection| connection.ensure_pinning(Reason::OneShot));
+        socket.notes(|notes| *notes.needs_kernel.get_or_insert(Reason::SharedEpoll));
+        connection.inspect(|connection| connection.ensure_pinning(Reason::SharedEpoll));
     }
     stays
 }
@@ -351,7 +352,7 @@ static ON_EXIT: extern "C" fn() = {
 /// Counts the coming child as a holder of each connection. The caller locks them during the fork.
 pub fn before_fork(sockets: &[Arc<Socket>]) -> Vec<Arc<Connection>> {
     let all = all_connections(sockets);
-    let mut pages = fork_state::Pages::default();
+    let mut pages = Pages::default();
     all.iter().for_each(|connection| connection.share(&mut pages));
     all
 }

@@ -57,7 +57,7 @@ reasons! {
     PeerWentBack => "its peer went back to TCP (see the peer's sdp run --report)",
     PeerLeft => "its peer has closed it, or has ended",
     SeveralUsers => "several processes use it; it may move once only one holds it",
-    OneShot => "a fork shares it, and its EPOLLONESHOT entry in an epoll set (start other programs with posix_spawn)",
+    SharedEpoll => "a fork shares it and an epoll set, where its entry is EPOLLONESHOT or was added after the fork (start other programs with posix_spawn)",
     DriverDied => "the process that had moved it was killed",
     Cloned => "a process made by clone() or _Fork() shares it",
     Stdio => "it is used through stdio: fdopen, dprintf, or as descriptor 0, 1 or 2",
@@ -100,7 +100,7 @@ impl Reason {
     /// Whether it may give the socket to a process that the library does not count.
     pub fn may_share(self) -> bool {
         !self.is_option()
-            && !matches!(self, Self::Stdio | Self::Urgent | Self::Async | Self::OneShot)
+            && !matches!(self, Self::Stdio | Self::Urgent | Self::Async | Self::SharedEpoll)
     }
 
     /// Whether it is one of the socket options, which come last.

@@ -16,7 +16,8 @@ use crate::carrier::{Direction, Events};
 use crate::guard::{Outcome, Stop, lock};
 use crate::kernel::{self, borrow};
 use crate::log::{self, Level};
-use crate::upgrade::fork_state::Pages;
+use crate::shared::Pages;
+use crate::upgrade::fork_state::ForkSharedState;
 use crate::upgrade::patience::ANSWER_TIMEOUT;
 use crate::upgrade::{Reason, agent, diag, tcp, threshold};
 use crate::{process, signals, threads};
@@ -292,7 +293,7 @@ impl Connection {
         }
     }
 
-    pub fn share(&self, pages: &mut Pages) {
+    pub fn share(&self, pages: &mut Pages<ForkSharedState>) {
         let mut state = lock(&self.state);
         if state.has_let_go {
             return;
