@@ -6,9 +6,22 @@ import select
 import socket
 import subprocess
 import sys
+import time
 import unittest
 
-from support import MIB, TIMEOUT, answer, events, fork, fresh_pair, libc, move, moved_pair, reap
+from support import (
+    MIB,
+    TIMEOUT,
+    answer,
+    events,
+    fork,
+    fresh_pair,
+    libc,
+    move,
+    moved_pair,
+    reap,
+    with_peer,
+)
 
 ONE_INPUT = select.EPOLLIN | select.EPOLLONESHOT
 
@@ -40,6 +53,21 @@ class SharedEpoll(unittest.TestCase):
             poller.register(listener, flags)
             with socket.create_connection(listener.getsockname()):
                 self.assertEqual(poller.poll(TIMEOUT), [(listener.fileno(), select.EPOLLIN)])
+
+    def test_one_of_two_waiting_processes_gets_a_one_shot_event(self):
+        for turn in range(20):
+            sock, peer = with_peer(lambda sock: sock.sendall(b"!") or sock.recv(1))
+            with sock, select.epoll() as poller:
+                poller.register(sock, ONE_INPUT)
+                events(sock, select.POLLIN)
+                child = os.fork() or os._exit(len(poller.poll(0.02)))
+                time.sleep(turn % 7 * 0.0002)
+                own = len(poller.poll(0.02))
+                childs = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+                late = len(poller.poll(0 if own + childs else TIMEOUT))
+                self.assertEqual(own + childs + late, 1)
+                sock.recv(1)
+            reap(peer)
 
 
 class MovedMember(unittest.TestCase):

@@ -9,7 +9,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use rustix::event::epoll::EventFlags;
 use sockets_direct::internal::{Key, Pollable};
 
-use super::registration::Registration;
+use super::registration::{Registration, State};
 use super::{EntryWaker, Place, shadow};
 use crate::carrier::Events;
 use crate::guard::{Outcome, Stop};
@@ -72,8 +72,7 @@ impl Entry {
 
     #[inline]
     pub fn live_request(&self) -> Option<epoll_event> {
-        let Registration { is_spent, is_direct, .. } = &*self.registration;
-        let is_live = self.is_emulated && !is_spent.load(SeqCst) && !is_direct.load(SeqCst);
+        let is_live = self.is_emulated && self.registration.state() == State::Emulated;
         self.registration.request().filter(|_| is_live)
     }
 
@@ -84,9 +83,7 @@ impl Entry {
         }
         let before = self.registration.request();
         self.registration.set_request(request);
-        if self.registration.is_spent.load(SeqCst) {
-            self.registration.is_spent.store(false, SeqCst);
-        }
+        self.registration.change_state(State::Spent, State::Emulated);
         (self.reported, self.from_kernel.0) = (EdgeState::default(), 0);
         if request.is_some_and(|request| request.events & EDGE != 0) {
             self.socket.watch_edges();
@@ -97,34 +94,25 @@ impl Entry {
     /// Brings both kernel sets in line with where the socket's events now come from.
     pub fn route(&mut self, place: Place, is_new_request: bool) -> Outcome<()> {
         // The kernel would not tell whether a one-shot entry is spent, so it gets one only for good.
-        let suits_kernel = !self.is_one_shot()
-            || (place.shared.pin_if_shared(&self.socket)
-                && !self.registration.is_spent.load(SeqCst));
+        let suits_kernel = !self.is_one_shot() || place.shared.pin_if_shared(&self.socket);
         let kernel_events = self.socket.kernel_events();
-        let (request, is_in_set) =
-            (self.registration.request(), self.registration.is_direct.load(SeqCst));
-        let direct = request.filter(|_| kernel_events.is_all() && suits_kernel);
-        match (is_in_set, direct) {
-            (_, Some(request)) if is_new_request => {
-                let operation = if is_in_set { EPOLL_CTL_MOD } else { EPOLL_CTL_ADD };
-                shadow::control(place.fd, operation, self.fd, request)?;
+        let registration = &*self.registration;
+        let request = registration.request();
+        match request.filter(|_| kernel_events.is_all() && suits_kernel) {
+            Some(request) if registration.state() == State::Direct && is_new_request => {
+                shadow::control(place.fd, EPOLL_CTL_MOD, self.fd, request)?;
             }
-            (false, Some(request)) => {
-                match shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request) {
-                    // Another process may be doing the same.
-                    Err(Stop::Errno(libc::EEXIST)) => {}
-                    outcome => outcome?,
-                }
+            Some(request) if registration.state() == State::Emulated => {
+                self.add_to_kernel(place, request, is_new_request)?;
             }
-            (true, None) if self.has_its_descriptor() => {
+            None if registration.change_state(State::Direct, State::Emulated)
+                && self.has_its_descriptor() =>
+            {
                 let _ = shadow::control(place.fd, EPOLL_CTL_DEL, self.fd, NO_EVENT);
             }
             _ => {}
         }
-        if is_in_set != direct.is_some() {
-            self.registration.is_direct.store(!is_in_set, SeqCst);
-        }
-        self.is_emulated = request.is_some() && direct.is_none();
+        self.is_emulated = request.is_some() && registration.state() != State::Direct;
         if kernel_events.is_all() {
             // Any event descriptor has been closed, and its number may come again.
             self.event_fd = None;
@@ -133,6 +121,20 @@ impl Entry {
             place.shared.shadow(place.fd)?;
         }
         self.ask_shadow(place, kernel_events, is_new_request)
+    }
+
+    fn add_to_kernel(&self, place: Place, request: epoll_event, is_new: bool) -> Outcome<()> {
+        // First, so that no other process reports a one-shot entry as well.
+        if !self.registration.change_state(State::Emulated, State::Direct) {
+            return Ok(());
+        }
+        match shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request) {
+            // A process that has no record of the entry may have added it.
+            Err(Stop::Errno(libc::EEXIST)) if !is_new => Ok(()),
+            outcome => outcome.inspect_err(|_| {
+                self.registration.change_state(State::Direct, State::Emulated);
+            }),
+        }
     }
 
     /// Has the shadow watch the kernel's socket for those of `kernel_events` that are requested.
@@ -161,11 +163,12 @@ impl Entry {
 
     /// Gives the kernel a one-shot entry too. One that is spent asks for nothing.
     pub fn leave_to_kernel(&mut self, place: Place) {
-        let registration = &*self.registration;
-        if let Some(mut request) = registration.request()
-            && !registration.is_direct.swap(true, SeqCst)
+        let state = self.registration.state();
+        if let Some(mut request) = self.registration.request()
+            && state != State::Direct
+            && self.registration.change_state(state, State::Direct)
         {
-            request.events &= if registration.is_spent.load(SeqCst) { ONE_SHOT } else { !0 };
+            request.events &= if state == State::Spent { ONE_SHOT } else { !0 };
             let _ = shadow::control(place.fd, EPOLL_CTL_ADD, self.fd, request);
         }
         self.is_emulated = false;
@@ -210,10 +213,15 @@ impl Entry {
         (is_new.then_some(now), spins)
     }
 
-    /// Makes the program's event from what [`look`](Self::look) saw.
+    /// Makes the program's event from what [`look`](Self::look) saw, unless another process has
+    /// taken or deleted it since.
     #[inline]
-    pub fn report(&mut self, place: Place, mut state: EdgeState) -> epoll_event {
-        let request = self.registration.request().unwrap_or(NO_EVENT);
+    pub fn report(&mut self, place: Place, mut state: EdgeState) -> Option<epoll_event> {
+        let request = self.registration.request()?;
+        let is_one_shot = request.events & ONE_SHOT != 0;
+        if is_one_shot && !self.registration.change_state(State::Emulated, State::Spent) {
+            return None;
+        }
         // One event tells of all that is ready, although the shadow may not have been read.
         if let Some(asked) =
             self.shadowed.filter(|asked| asked & EDGE == 0 && self.from_kernel.0 == 0)
@@ -224,11 +232,10 @@ impl Entry {
         if request.events & EDGE != 0 {
             self.reported = state;
         }
-        if request.events & ONE_SHOT != 0 {
-            self.registration.is_spent.store(true, SeqCst);
+        if is_one_shot {
             let _ = self.ask_shadow(place, Events::empty(), false);
         }
-        epoll_event { events: state.events.bits(), u64: request.u64 }
+        Some(epoll_event { events: state.events.bits(), u64: request.u64 })
     }
 
     /// Its registrations in the shadow stay the parent's.

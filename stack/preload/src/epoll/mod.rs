@@ -25,7 +25,6 @@ pub use set::Set;
 pub use shadow::remove_marker;
 
 use crate::guard::{self, AGAIN, Outcome, Stop, lock, try_lock};
-use crate::shared::Pages;
 use crate::socket::Socket;
 use crate::table::{self, Kind};
 use crate::upgrade;
@@ -64,7 +63,7 @@ impl Shared {
         }
     }
 
-    /// Keeps a socket on TCP for good if others hold both it and the set. True if it stays there.
+    /// Keeps a socket on TCP for good if others hold both it and the set. True once it is there.
     fn pin_if_shared(&self, socket: &Socket) -> bool {
         self.has_other_holders.load(SeqCst) && upgrade::pin_if_shared(socket)
     }
@@ -168,11 +167,10 @@ pub fn try_route_all() -> bool {
 
 /// Call once the child counts as a holder of the sockets, and while no descriptor can be closed.
 pub fn before_fork() {
-    let mut pages = Pages::default();
     for fd in descriptors() {
         let _ = table::with_epoll(fd, |epoll| {
             let mut set = lock(&epoll.set);
-            set.share_registrations(&mut pages);
+            set.share_registrations();
             set.share(epoll.place(fd));
             Ok(())
         });

@@ -1,7 +1,7 @@
 //! What the kernel would know of an epoll entry. Forked processes share it, as they share the set.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use libc::epoll_event;
 
@@ -9,14 +9,22 @@ use crate::shared::{Atomics, Pages, Shareable};
 
 const IS_REQUESTED: u64 = 1 << u32::BITS;
 
+/// Who reports an entry's next event.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    /// The library does, and the entry is not in the program's own set.
+    Emulated,
+    /// Nobody does: it is one-shot, and the library has reported it.
+    Spent,
+    /// The kernel does, from the program's own set.
+    Direct,
+}
+
 #[derive(Default)]
 pub struct Registration {
     events: AtomicU64,
     data: AtomicU64,
-    /// It is one-shot, and has been reported.
-    pub is_spent: AtomicBool,
-    /// It is in the program's own set, and the library has no part in its events.
-    pub is_direct: AtomicBool,
+    state: AtomicU8,
 }
 
 // SAFETY: each field is an atomic.
@@ -30,6 +38,21 @@ impl Registration {
         (events != 0).then(|| epoll_event { events: events as u32, u64: self.data.load(SeqCst) })
     }
 
+    #[inline]
+    pub fn state(&self) -> State {
+        match self.state.load(SeqCst) {
+            0 => State::Emulated,
+            1 => State::Spent,
+            _ => State::Direct,
+        }
+    }
+
+    /// False if the state is not `old`, as when another process has come first.
+    pub fn change_state(&self, old: State, new: State) -> bool {
+        self.state() == old
+            && self.state.compare_exchange(old as u8, new as u8, SeqCst, SeqCst).is_ok()
+    }
+
     pub fn set_request(&self, request: Option<epoll_event>) {
         request.inspect(|request| self.data.store(request.u64, SeqCst));
         self.events.store(request.map_or(0, |it| u64::from(it.events) | IS_REQUESTED), SeqCst);
@@ -41,8 +64,7 @@ impl Shareable<Registration> {
     pub fn share(&mut self, pages: &mut Pages<Registration>) {
         self.move_to(pages, |old, new| {
             new.set_request(old.request());
-            new.is_spent.store(old.is_spent.load(SeqCst), SeqCst);
-            new.is_direct.store(old.is_direct.load(SeqCst), SeqCst);
+            new.state.store(old.state() as u8, SeqCst);
         });
     }
 }

@@ -11,7 +11,6 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use sockets_direct::internal::{Event, Key, Polled, Poller};
 
 use super::entry::Entry;
-use super::registration::Registration;
 use super::shadow::{self, remove_marker};
 use super::{EntryWaker, Epoll, Place};
 use crate::carrier::Events;
@@ -249,10 +248,10 @@ impl Set {
             events.len(),
             #[inline(always)]
             |_, entry, count| match entry.look(round) {
-                (Some(state), _) => {
-                    events[count] = entry.report(place, state);
+                (Some(state), _) => entry.report(place, state).map_or(Polled::Idle, |event| {
+                    events[count] = event;
                     Polled::Ready
-                }
+                }),
                 (None, true) => Polled::Idle,
                 (None, false) => Polled::Dormant,
             },
@@ -272,7 +271,9 @@ impl Set {
         self.emulated = 0;
     }
 
-    pub(super) fn share_registrations(&mut self, pages: &mut Pages<Registration>) {
+    /// Each set has pages of its own, so that a child that closes it can no longer change it.
+    pub(super) fn share_registrations(&mut self) {
+        let pages = &mut Pages::default();
         self.poller.iter_mut().for_each(|(_, entry)| entry.registration.share(pages));
     }
 

@@ -212,7 +212,7 @@ pub fn share_use() {
 }
 
 /// Keeps a socket on TCP for good if a forked process holds it too, and does not wait for its
-/// return. True if it stays on TCP, for this or another reason.
+/// return. True if it stays on TCP, for this or another reason, and this process has no bypass for it.
 pub fn pin_if_shared(socket: &Socket) -> bool {
     let connection = connection_of(socket);
     let stays = socket.needs_kernel().is_some()
@@ -222,9 +222,9 @@ pub fn pin_if_shared(socket: &Socket) -> bool {
         };
     if stays {
         socket.notes(|notes| *notes.needs_kernel.get_or_insert(Reason::SharedEpoll));
-        connection.inspect(|connection| connection.ensure_pinning(Reason::SharedEpoll));
+        connection.iter().for_each(|connection| connection.ensure_pinning(Reason::SharedEpoll));
     }
-    stays
+    stays && !connection.is_some_and(|connection| connection.has_bypass())
 }
 
 /// Keeps every connection of this process on TCP from now on.
