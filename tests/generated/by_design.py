@@ -64,6 +64,12 @@ def awaits_stopped_peer(state: State, end: int) -> bool:
     return may_have_unread(state, end) and is_stopped(state, end ^ 1)
 
 
+def may_await_resend(state: State, end: int) -> bool:
+    """The peer may have asked for the unread bytes, and have been stopped before it sent them again."""
+    has_closed = any(process.is_stopped for process in state.ends[end ^ 1].closers)
+    return (is_stopped(state, end) or has_closed) and awaits_stopped_peer(state, end)
+
+
 def awaits_stopped_holder(state: State, step: Step) -> bool:
     """Only the process that moved a connection can give it back to TCP for the others."""
     process = state.actors[step.actor].process

@@ -527,7 +527,7 @@ class Model:
                 require(not is_writing(blocked) and self.state.is_surely_asleep(blocked))
         process.is_stopped = True
         for end, own in self.state.ends.items():
-            own.may_be_recalled |= by_design.is_stopped(self.state, end) and by_design.awaits_stopped_peer(self.state, end)
+            own.may_be_recalled |= by_design.may_await_resend(self.state, end)
         closed = (end for end, own in self.state.ends.items() if own.is_closed)
         require(not any(by_design.is_close_held_up(self.state, end) for end in closed))
         self.emit("signal", call.but(how="SIGSTOP"))

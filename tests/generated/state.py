@@ -39,7 +39,7 @@ class End:
     was_shared: bool = False
     # Its library cannot be sure that no other process has it.
     may_have_copies: bool = False
-    # Its peer was stopped while it was stopped itself, and may have asked for the unread bytes.
+    # Its peer may have asked for the unread bytes just before it was stopped.
     may_be_recalled: bool = False
     has_lost_a_holder: bool = False
     # The processes that have closed it, and whose libraries may not have finished with it.
