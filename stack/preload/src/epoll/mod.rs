@@ -76,12 +76,13 @@ impl Shared {
     fn make_shadow(&self, fd: RawFd) -> Outcome<()> {
         let _access = lock(&self.shadow_access);
         if self.shadow.load().is_none() {
-            let new = shadow::create(fd)?;
+            let new = Arc::new(shadow::create(fd)?);
+            // First, since a thread that the notification wakes must find the shadow to read it.
+            self.shadow.store(Some(new.clone()));
             // An earlier waker found no shadow to notify.
             if self.inbox.flag.is_notified() {
                 new.notify();
             }
-            self.shadow.store(Some(Arc::new(new)));
         }
         Ok(())
     }
