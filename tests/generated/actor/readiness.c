@@ -50,6 +50,21 @@ static int with_select(Command command, int events, struct timespec *timeout, si
   return count < 0 ? -1 : ready;
 }
 
+// By design, a set may be readable and then have no event, as often as messages arrive for another
+// thread. One that stays so, without a quiet moment in between, is a finding.
+static int with_polled_set(int poller, struct epoll_event *event, int milliseconds) {
+  struct pollfd set = {poller, POLLIN, 0};
+  for (int in_a_row = 0; in_a_row < 1000; in_a_row++) {
+    int count = poll(&set, 1, 0);
+    if (count == 0) {
+      in_a_row = 0;
+      count = poll(&set, 1, milliseconds);
+    }
+    if (count <= 0 || (count = epoll_wait(poller, event, 1, 0))) return count;
+  }
+  return 0;
+}
+
 static int await_once(Command command, int events, int milliseconds) {
   int fd = descriptor(command), count;
   struct timespec interval = {0, milliseconds * 1000000L}, *timeout = milliseconds < 0 ? 0 : &interval;
@@ -73,12 +88,7 @@ static int await_once(Command command, int events, int milliseconds) {
   int poller = new_poller(fd, VIA("oneshot") ? 0 : events);
   if (VIA("oneshot")) epoll_ctl(poller, EPOLL_CTL_MOD, fd, &event);
   if (VIA("nested")) {
-    // By design, a set may be readable and then have no event. One that stays so is a finding.
-    int ready, tries = 0;
-    do {
-      count = ready = poll(&(struct pollfd){poller, POLLIN, 0}, 1, milliseconds);
-      if (ready > 0) count = epoll_wait(poller, &event, 1, 0);
-    } while (ready > 0 && count == 0 && ++tries < 20);
+    count = with_polled_set(poller, &event, milliseconds);
   } else if (VIA("epoll_pwait2")) {
     count = epoll_pwait2(poller, &event, 1, timeout, &mask);
   } else {
