@@ -552,6 +552,7 @@ class Model:
             require(call.number("s") in actor.process.slots)
             self.add_unread(call, call.number("n"))
             require(self.pair(call)[1].unread <= ARRIVES)
+            call = self.checked_transfer(call)
         elif does == "close":
             self.drop_slot(call)
         if blocked and does in ("send", "close"):
