@@ -64,6 +64,12 @@ def awaits_stopped_peer(state: State, end: int) -> bool:
     return may_have_unread(state, end) and is_stopped(state, end ^ 1)
 
 
+def may_overtake_sdp(state: State, end: int) -> bool:
+    """A read that the library cannot see finds these ends of the TCP stream before the bytes."""
+    own, peer = state.ends[end], state.ends[end ^ 1]
+    return own.is_reset or own.has_shut_reading or peer.has_lost_a_mover and state.has_ended(end)
+
+
 def may_await_resend(state: State, end: int) -> bool:
     """The peer may have asked for the unread bytes, and have been stopped before it sent them again."""
     has_closed = any(process.is_stopped for process in state.ends[end ^ 1].closers)
@@ -116,10 +122,8 @@ def forbids(state: State, step: Step) -> bool:
         return True
     if step.word("how") == "recvmmsg" and may_lack_poll_error(state, end):
         return True
-    if step.word("how") == "unseen":
-        # A read that the library cannot see finds the end of the TCP stream before the bytes.
-        if state.has_ended(end) or is_stopped(state, end ^ 1):
-            return True
+    if step.word("how") == "unseen" and (may_overtake_sdp(state, end) or is_stopped(state, end ^ 1)):
+        return True
     if step.verb in ("recv", "peek", "wait", "state", "ask") and awaits_stopped_peer(state, end):
         # The bytes reach another process, or stdio, once their sender continues.
         is_elsewhere = state.ends[end].was_shared or bool(step.word("by"))

@@ -117,6 +117,8 @@ class Proposer:
                 if size < 0 and end_of(on) in state.ends and not state.has_ended(end_of(on)):
                     size = -1 if self.chance(0.2) else unread
                 ways = READS, "syscall syscall fread fread fread unseen"
+                if end_of(on) in state.ends and state.has_ended(end_of(on)):
+                    ways = READS, "syscall fread fread unseen unseen unseen"
                 flags = "dontwait dontwait waitall waitall trunc trunc+waitall"
                 return self.transfer(on, size, ways, flags)
             case "chat":

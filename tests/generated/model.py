@@ -510,6 +510,8 @@ class Model:
         require(call.word("how") == "SIGKILL" or not self.process(call).is_stopped)
         for end in by_design.shared_ends(self.state, self.process(call)):
             self.state.ends[end].has_lost_a_holder = True
+        for end, own in self.state.ends.items():
+            own.has_lost_a_mover |= self.process(call) in by_design.possible_movers(self.state, end)
         self.emit("signal", call)
         self.die(call)
 

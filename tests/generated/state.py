@@ -42,6 +42,8 @@ class End:
     # Its peer may have asked for the unread bytes just before it was stopped.
     may_be_recalled: bool = False
     has_lost_a_holder: bool = False
+    # A process that may have moved it has been killed.
+    has_lost_a_mover: bool = False
     # The processes that have closed it, and whose libraries may not have finished with it.
     closers: list["Process"] = field(default_factory=list)
 

@@ -445,11 +445,18 @@ impl Bypass {
         // Now, so that the peer's writer finds the error when it finds the streams gone.
         if self.closed_with_unread_input() {
             // The FIN of an earlier half-close is still due, and decides the error that the peer gets.
-            let is_intact = !self.state.is_reset_due() && !self.state.is_going_back();
-            if is_intact && self.state.writing() == Writing::Shut {
+            let is_shut = self.state.writing() == Writing::Shut && !self.state.is_reset_due();
+            if is_shut && !self.state.is_going_back() {
                 let _ = tcp::shut_down(self.tcp(), Shutdown::Write);
             }
-            tcp::reset(self.tcp());
+            // A reset would discard bytes that the peer's program could have read from SDP.
+            let is_delivering = is_shut
+                && self.resent > 0
+                && !self.is_resending()
+                && tcp::queued(self.tcp(), libc::SIOCOUTQNSD).is_some_and(|len| len > 0);
+            if !is_delivering {
+                tcp::reset(self.tcp());
+            }
         } else if self.has_unread_input() {
             // It came after the close, so the FIN goes first.
             let _ = tcp::shut_down(self.tcp(), Shutdown::Write);

@@ -65,6 +65,12 @@ impl Flags<'_> {
             || self.peer.fetch_and(!WITHDRAWING, Ordering::Acquire) & WITHDRAWN == 0
     }
 
+    /// Whether the peer has begun to send bytes again that the data stream may still hold.
+    #[inline(always)]
+    pub fn awaits_resent(self) -> bool {
+        self.own.load(Ordering::Relaxed) & AWAITS_RESENT != 0
+    }
+
     /// Call before sending bytes again to a peer that may yet read them from the data stream. False if
     /// it has withdrawn already, and so has read them all.
     pub fn forbid_withdrawal(self) -> bool {

@@ -26,7 +26,8 @@ const EMPTY_TIMEOUT: Duration = Duration::from_millis(20);
 const UNREAD_TIMEOUT: Duration = Duration::from_millis(750);
 
 /// After a close, the peer has this long to read the rest before it is asked to take that from TCP,
-/// where a call that its library cannot see finds it too. It has the longer time to answer.
+/// where a call that its library cannot see finds it too. After the longer time, the rest is sent
+/// there without its answer.
 const CLOSE_GRACE: Duration = Duration::from_millis(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 
@@ -111,9 +112,12 @@ impl Bypass {
     /// Sends again, from the shared ring, what the peer has not read. A peer that had taken some of
     /// that out of the ring before it stopped has to be waited for.
     fn take_back(&mut self, shared: &ForkSharedState) {
-        if self.state.awaits_return()
+        if !self.state.is_lost()
+            && self.state.may_take_back()
             && let Some((mut from, mut bytes)) = self.copy_unread()
         {
+            self.state.stop_using_sdp();
+            self.do_duties(shared);
             if !bytes.is_empty() && !self.control.flags().is_some_and(Flags::forbid_withdrawal) {
                 (from, bytes) = (self.state.sent(), Vec::new());
             }
@@ -199,20 +203,32 @@ impl Bypass {
 
     /// For the last holder on one host, which has closed the socket or is about to end. True once
     /// the peer needs nothing more from this end.
-    pub fn may_leave(&mut self, has_closed: bool) -> bool {
+    pub fn may_leave(&mut self, shared: &ForkSharedState, has_closed: bool) -> bool {
         let closed =
             self.clocks.closed.unwrap_or_else(|| (Instant::now(), self.has_unread_input()));
         let waited = self.clocks.closed.insert(closed).0.elapsed();
+        let resets = has_closed && self.closed_with_unread_input();
         if self.state.is_going_back() {
-            return self.has_settled_writes() || (has_closed && self.closed_with_unread_input());
+            return self.has_settled_writes() || resets;
         }
-        let is_abortive = || sockopt::socket_linger(self.tcp()) == Ok(Some(Duration::ZERO));
-        if self.state.is_lost() || self.backlog() == 0 || self.has_unread_input() || is_abortive() {
+        // A FIN must not overtake the unread bytes, but a reset may.
+        let sends_no_fin = || {
+            (resets && self.state.writing() != Writing::Shut)
+                || sockopt::socket_linger(self.tcp()) == Ok(Some(Duration::ZERO))
+        };
+        if self.state.is_lost() || self.backlog() == 0 || sends_no_fin() {
             return true;
         }
-        if waited >= CLOSE_GRACE {
-            self.ask_to_go_back();
+        if waited < CLOSE_TIMEOUT && !self.has_unread_input() {
+            if waited >= CLOSE_GRACE {
+                self.ask_to_go_back();
+            }
+            return false;
         }
-        waited >= CLOSE_TIMEOUT
+        if !self.is_peer_independent() {
+            return true;
+        }
+        self.take_back(shared);
+        self.has_settled_writes() || (waited >= CLOSE_TIMEOUT && !self.state.is_going_back())
     }
 }

@@ -72,7 +72,13 @@ impl Bypass {
         flags: c_int,
     ) -> Option<Outcome<usize>> {
         let is_fast = self.reads_from_sdp() && flags & libc::MSG_OOB == 0 && !into.is_empty();
-        if is_fast { self.recv_on_sdp(socket, into, flags) } else { None }
+        if is_fast && !self.awaits_resent() { self.recv_on_sdp(socket, into, flags) } else { None }
+    }
+
+    /// Then a read that the library cannot see would get again what is now read from SDP.
+    #[inline(always)]
+    fn awaits_resent(&self) -> bool {
+        self.control.flags().is_some_and(Flags::awaits_resent)
     }
 
     #[inline(always)]
@@ -156,6 +162,9 @@ impl Bypass {
         into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Outcome<usize> {
+        if self.awaits_resent() {
+            self.advance(shared);
+        }
         loop {
             let outcome = match self.state.reading() {
                 Reading::Tcp => return Err(Stop::Kernel),

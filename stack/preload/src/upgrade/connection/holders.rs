@@ -391,7 +391,7 @@ impl Connection {
 
     pub(super) fn continue_closing(&self, state: &mut State) {
         if let Some(bypass) = state.bypass.as_mut().filter(|_| state.is_closing)
-            && bypass.may_leave(true)
+            && bypass.may_leave(&state.shared, true)
         {
             bypass.say_goodbye();
             state.bypass = None;
@@ -406,7 +406,7 @@ impl Connection {
             state.rendezvous = None;
             let Some(bypass) = &mut state.bypass else { return true };
             bypass.advance(&state.shared);
-            (!state.must_hand_on && bypass.may_leave(false)) || self.gives_up(state, began)
+            (!state.must_hand_on && bypass.may_leave(&state.shared, false)) || self.gives_up(state, began)
         })
     }
 

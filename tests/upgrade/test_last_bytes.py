@@ -1,0 +1,119 @@
+"""The last bytes of a peer that leaves come before its FIN, even for a read past the library."""
+
+import ctypes
+import itertools
+import os
+import select
+import signal
+import socket
+import unittest
+
+from processes import stop
+from support import (
+    KIB,
+    PRELOADED,
+    answer,
+    events,
+    fork,
+    libc,
+    move,
+    noise,
+    own_libc,
+    reap,
+    rest,
+    same,
+    take,
+)
+from test_withdrawal import FUTEX, PTRACE_DETACH, TracedAgent
+
+
+def unseen_rest(sock):
+    """What the C library's own read gives up to the end of the stream or a reset."""
+    got, piece = b"", ctypes.create_string_buffer(64 * KIB)
+    while (length := own_libc.read(sock.fileno(), piece, len(piece))) > 0:
+        got += piece.raw[:length]
+    return got
+
+
+def by_exit(_):
+    os._exit(0)
+
+
+def by_exec(_):
+    os.execvp("true", ["true"])
+
+
+def by_close(sock):
+    sock.close()
+
+
+def by_shutdown_and_close(sock):
+    sock.shutdown(socket.SHUT_WR)
+    sock.close()
+
+
+class LastBytes(unittest.TestCase):
+    def converse(self, read, sent, leave, has_input=False, hold=lambda _: lambda: None):
+        """The writer sends and leaves, and then the reader reads. `hold` gives its own undoing."""
+        (to_reader, at_reader), (to_writer, at_writer) = socket.socketpair(), socket.socketpair()
+        listener = socket.create_server(("127.0.0.1", 0))
+
+        def be_reader():
+            sock = listener.accept()[0]
+            answer(sock)
+            sock.sendall(b"never read" * has_input)
+            at_reader.send(b"!"), at_reader.recv(1)
+            same(read(sock), sent)
+
+        def be_writer():
+            sock = socket.create_connection(listener.getsockname())
+            move(sock)
+            at_writer.recv(1)
+            if has_input:
+                events(sock, select.POLLIN)
+            sock.sendall(sent)
+            leave(sock)
+
+        reader, writer = fork(be_reader), fork(be_writer)
+        with listener, to_reader, at_reader, to_writer, at_writer:
+            to_reader.recv(1)
+            release = hold(reader)
+            to_writer.send(b"!")
+            reap(writer)
+            to_reader.send(b"!")
+            release()
+            reap(reader)
+
+    def test_they_reach_a_reader_that_was_stopped(self):
+        def hold(pid):
+            stop(pid)
+            return lambda: os.kill(pid, signal.SIGCONT)
+
+        ways = by_exit, by_exec, by_close, by_shutdown_and_close
+        for leave, length in itertools.product(ways, (100, 900 * KIB)):
+            with self.subTest(leave.__name__, length=length):
+                self.converse(unseen_rest, noise(length), leave, hold=hold)
+
+    def test_they_arrive_although_their_writer_leaves_input_unread(self):
+        for leave in by_exit, by_exec, by_shutdown_and_close:
+            with self.subTest(leave.__name__):
+                self.converse(unseen_rest, noise(100), leave, has_input=True)
+
+    @unittest.skipUnless(PRELOADED, "TCP's reset discards what it has not sent")
+    def test_the_reset_after_a_half_close_discards_none_of_them(self):
+        self.converse(rest, noise(900 * KIB), by_shutdown_and_close, has_input=True)
+
+    @unittest.skipUnless(PRELOADED and FUTEX, "needs the library, on x86-64 or AArch64")
+    def test_none_comes_twice_after_an_ordinary_read(self):
+        has_read, say = os.pipe()
+
+        def read(sock):
+            got = take(sock, 10) + unseen_rest(sock)
+            os.write(say, b"!")
+            return got
+
+        def hold(pid):
+            agent = TracedAgent(pid)
+            return lambda: (os.read(has_read, 1), libc.ptrace(PTRACE_DETACH, agent.id, None, None))
+
+        self.converse(read, noise(100), by_exit, hold=hold)
