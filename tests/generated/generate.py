@@ -118,7 +118,7 @@ class Proposer:
                     size = -1 if self.chance(0.2) else unread
                 ways = READS, "syscall syscall fread fread fread unseen"
                 if end_of(on) in state.ends and state.has_ended(end_of(on)):
-                    ways = READS, "syscall fread fread unseen unseen unseen"
+                    ways = READS + " unseen unseen", "syscall fread fread unseen unseen unseen"
                 flags = "dontwait dontwait waitall waitall trunc trunc+waitall"
                 return self.transfer(on, size, ways, flags)
             case "chat":

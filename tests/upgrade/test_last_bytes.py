@@ -15,7 +15,6 @@ from support import (
     answer,
     events,
     fork,
-    libc,
     move,
     noise,
     own_libc,
@@ -24,7 +23,7 @@ from support import (
     same,
     take,
 )
-from test_withdrawal import FUTEX, PTRACE_DETACH, TracedAgent
+from tracing import FUTEX, TracedAgent
 
 
 def unseen_rest(sock):
@@ -114,6 +113,6 @@ class LastBytes(unittest.TestCase):
 
         def hold(pid):
             agent = TracedAgent(pid)
-            return lambda: (os.read(has_read, 1), libc.ptrace(PTRACE_DETACH, agent.id, None, None))
+            return lambda: (os.read(has_read, 1), agent.detach())
 
         self.converse(read, noise(100), by_exit, hold=hold)

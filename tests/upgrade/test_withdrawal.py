@@ -2,41 +2,13 @@
 
 import contextlib
 import os
-import platform
 import signal
 import socket
 import time
 import unittest
-from pathlib import Path
 
-from support import PRELOADED, Background, answer, fork, libc, move, noise, reap, rest, same
-
-PTRACE_SYSCALL, PTRACE_SEIZE, PTRACE_INTERRUPT, PTRACE_DETACH = 24, 0x4206, 0x4207, 17
-ANY_THREAD = 0x40000000
-FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
-
-
-class TracedAgent:
-    """The library's thread in another process. It runs only when told to."""
-
-    def __init__(self, pid):
-        names = Path(f"/proc/{pid}/task").glob("*/comm")
-        (self.id,) = (int(it.parent.name) for it in names if it.read_text() == "sdp-upgrade\n")
-        if libc.ptrace(PTRACE_SEIZE, self.id, None, None) != 0:
-            raise unittest.SkipTest("needs ptrace")
-        self.request(PTRACE_INTERRUPT)
-        # Then it holds no lock.
-        while not self.is_at_sleep():
-            self.request(PTRACE_SYSCALL)
-
-    def request(self, request):
-        """False once the thread has ended."""
-        assert libc.ptrace(request, self.id, None, None) == 0
-        return os.WIFSTOPPED(os.waitpid(self.id, ANY_THREAD)[1])
-
-    def is_at_sleep(self):
-        number, _, operation, *_ = Path(f"/proc/{self.id}/syscall").read_text().split()
-        return number == FUTEX and int(operation, 16) == 0
+from support import PRELOADED, Background, answer, fork, move, noise, reap, rest, same
+from tracing import ANY_THREAD, FUTEX, PTRACE_SYSCALL, TracedAgent
 
 
 def kill_if_alive(pidfd):
@@ -81,7 +53,7 @@ class Withdrawal(unittest.TestCase):
             if not sent and time.monotonic() > began + 0.4 and not withdrawing.is_at_sleep():
                 to_writer.send(b"!"), to_writer.recv(1)
                 sent = 1
-        libc.ptrace(PTRACE_DETACH, withdrawing.id, None, None)
+        withdrawing.detach()
         os.kill(writer, signal.SIGKILL)
         os.waitpid(silent.id, ANY_THREAD)
         reap(writer, -signal.SIGKILL)

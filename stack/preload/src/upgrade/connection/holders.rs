@@ -406,7 +406,8 @@ impl Connection {
             state.rendezvous = None;
             let Some(bypass) = &mut state.bypass else { return true };
             bypass.advance(&state.shared);
-            (!state.must_hand_on && bypass.may_leave(&state.shared, false)) || self.gives_up(state, began)
+            (!state.must_hand_on && bypass.may_leave(&state.shared, false))
+                || self.gives_up(state, began)
         })
     }
 
