@@ -1,6 +1,8 @@
 """The last bytes of a peer that leaves come before its FIN, even for a read past the library."""
 
+import contextlib
 import ctypes
+import errno
 import itertools
 import os
 import select
@@ -34,6 +36,15 @@ def unseen_rest(sock):
     return got
 
 
+def rest_until_reset(sock):
+    got = b""
+    with contextlib.suppress(ConnectionResetError):
+        while piece := sock.recv(64 * KIB):
+            got += piece
+        raise AssertionError("the reset read as a clean end")
+    return got
+
+
 def by_exit(_):
     os._exit(0)
 
@@ -51,11 +62,18 @@ def by_shutdown_and_close(sock):
     sock.close()
 
 
+def by_shutdown_and_exit(sock):
+    sock.shutdown(socket.SHUT_WR)
+    os._exit(0)
+
+
 class LastBytes(unittest.TestCase):
-    def converse(self, read, sent, leave, has_input=False, hold=lambda _: lambda: None):
+    def converse(self, read, sent, leave, has_input=False, hold=lambda _: lambda: None, buffer_size=0):
         """The writer sends and leaves, and then the reader reads. `hold` gives its own undoing."""
         (to_reader, at_reader), (to_writer, at_writer) = socket.socketpair(), socket.socketpair()
         listener = socket.create_server(("127.0.0.1", 0))
+        if buffer_size:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer_size)
 
         def be_reader():
             sock = listener.accept()[0]
@@ -66,6 +84,8 @@ class LastBytes(unittest.TestCase):
 
         def be_writer():
             sock = socket.create_connection(listener.getsockname())
+            if buffer_size:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, buffer_size)
             move(sock)
             at_writer.recv(1)
             if has_input:
@@ -93,14 +113,44 @@ class LastBytes(unittest.TestCase):
             with self.subTest(leave.__name__, length=length):
                 self.converse(unseen_rest, noise(length), leave, hold=hold)
 
-    def test_they_arrive_although_their_writer_leaves_input_unread(self):
-        for leave in by_exit, by_exec, by_shutdown_and_close:
+    def test_they_arrive_although_a_writer_that_has_half_closed_leaves_input_unread(self):
+        for leave in by_shutdown_and_exit, by_shutdown_and_close:
             with self.subTest(leave.__name__):
                 self.converse(unseen_rest, noise(100), leave, has_input=True)
 
+    def test_a_writer_that_leaves_input_unread_gives_no_clean_end(self):
+        sent = noise(100)
+
+        def read(sock):
+            ctypes.set_errno(0)
+            got = unseen_rest(sock)
+            assert ctypes.get_errno() == errno.ECONNRESET
+            return got + sent[len(got) :]
+
+        for leave in by_exit, by_exec, by_close:
+            with self.subTest(leave.__name__):
+                self.converse(read, sent, leave, has_input=True)
+
     @unittest.skipUnless(PRELOADED, "TCP's reset discards what it has not sent")
-    def test_the_reset_after_a_half_close_discards_none_of_them(self):
-        self.converse(rest, noise(900 * KIB), by_shutdown_and_close, has_input=True)
+    def test_the_reset_for_unread_input_discards_none_of_them(self):
+        ways = (rest_until_reset, by_exit), (rest, by_shutdown_and_exit), (rest, by_shutdown_and_close)
+        # The two libraries race with the writer's end.
+        for (read, leave), _ in itertools.product(ways, range(20)):
+            with self.subTest(leave.__name__):
+                self.converse(read, noise(900 * KIB), leave, has_input=True)
+
+    def test_an_exec_that_fails_leaves_no_reset_behind(self):
+        def leave(sock):
+            with self.assertRaises(FileNotFoundError):
+                os.execv("/nonexistent", ["nonexistent"])
+            same(take(sock, 10), b"never read")
+            sock.close()
+
+        self.converse(rest, noise(100), leave, has_input=True)
+
+    @unittest.skipUnless(PRELOADED, "TCP's writer would wait for room")
+    def test_an_exit_does_not_wait_for_a_reader_with_a_tiny_buffer(self):
+        self.converse(rest, noise(900 * KIB), by_exit, buffer_size=4 * KIB)
 
     @unittest.skipUnless(PRELOADED and FUTEX, "needs the library, on x86-64 or AArch64")
     def test_none_comes_twice_after_an_ordinary_read(self):

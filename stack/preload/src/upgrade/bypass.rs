@@ -42,8 +42,6 @@ const TCP_RECEIVE_BUFFER: u64 = 128 << 10;
 struct Resend {
     bytes: Vec<u8>,
     sent: usize,
-    /// The program's SO_LINGER, for which zero stands in until they have all gone.
-    linger: Option<Duration>,
 }
 
 pub struct Bypass {
@@ -76,6 +74,10 @@ pub struct Bypass {
     /// How many of the sent bytes came back.
     resent: u64,
     unsent: Option<Resend>,
+    /// The program's SO_LINGER, while zero stands in for it because a FIN would overtake bytes.
+    linger: Option<Option<Duration>>,
+    /// The process is about to end, and has taken its bytes back.
+    pub is_leaving: bool,
     _grant: Grant,
 }
 
@@ -106,6 +108,8 @@ impl Bypass {
             duplicates: 0,
             resent: 0,
             unsent: None,
+            linger: None,
+            is_leaving: false,
             _grant: grant,
         }
     }
@@ -139,6 +143,9 @@ impl Bypass {
         }
         self.do_duties(shared);
         shared.is_fragile.store(self.is_fragile(), SeqCst);
+        if self.state.is_over() {
+            self.restore_linger();
+        }
     }
 
     pub fn do_duties(&mut self, shared: &ForkSharedState) {
@@ -251,6 +258,10 @@ impl Bypass {
 
     /// Draining makes room, so a peer that is still writing would be kept from waiting for it.
     fn room_to_drain(&self) -> usize {
+        // Returned bytes would come again to a closed socket, whose reset discards what it has to send.
+        if self.is_leaving {
+            return 0;
+        }
         let is_bounded = self.state.is_peer_going_back() || self.state.is_lost();
         let most = if is_bounded { MAX_RETURNED as usize + 1 } else { EARLY_DRAIN };
         most.saturating_sub(self.drained.len())
@@ -317,9 +328,8 @@ impl Bypass {
 
     fn begin_resending(&mut self, shared: &ForkSharedState) {
         let (bytes, announcement) = self.returned.take().unwrap_or_default();
-        let linger = sockopt::socket_linger(self.tcp()).unwrap_or(None);
         if !bytes.is_empty() {
-            tcp::reset_on_close(self.tcp());
+            self.reset_on_close();
         }
         if let Some(signal) = announcement {
             self.control.send(signal, &[]);
@@ -332,7 +342,7 @@ impl Bypass {
             true => 0,
             false => tcp::send_most(self.tcp(), &bytes).unwrap_or(0),
         };
-        self.unsent = Some(Resend { bytes, sent, linger });
+        self.unsent = Some(Resend { bytes, sent });
         self.resend(shared);
     }
 
@@ -347,12 +357,23 @@ impl Bypass {
                 Err(_) => tcp::reset(socket),
             }
         }
-        let _ = sockopt::set_socket_linger(socket, unsent.linger);
         shared.count(Direction::Out, unsent.bytes.len());
         tcp::push(socket);
         self.unsent = None;
+        self.restore_linger();
         self.set_bytes_due(0);
         self.state.resent();
+    }
+
+    pub fn reset_on_close(&mut self) {
+        self.linger.get_or_insert(sockopt::socket_linger(self.tcp.as_fd()).unwrap_or(None));
+        tcp::reset_on_close(self.tcp());
+    }
+
+    pub fn restore_linger(&mut self) {
+        if let Some(linger) = self.linger.take_if(|_| self.unsent.is_none()) {
+            let _ = sockopt::set_socket_linger(self.tcp(), linger);
+        }
     }
 
     pub fn is_over(&self) -> bool {

@@ -55,12 +55,6 @@ pub struct Clocks {
     peer_reading: Standstill,
 }
 
-impl Clocks {
-    pub fn forget_close(&mut self) {
-        self.closed = None;
-    }
-}
-
 impl Bypass {
     /// Has the peer start to go back. Until it does, nothing changes, so a stopped peer holds up no
     /// call.
@@ -211,15 +205,17 @@ impl Bypass {
         if self.state.is_going_back() {
             return self.has_settled_writes() || resets;
         }
-        // A FIN must not overtake the unread bytes, but a reset may.
-        let sends_no_fin = || {
-            (resets && self.state.writing() != Writing::Shut)
-                || sockopt::socket_linger(self.tcp()) == Ok(Some(Duration::ZERO))
-        };
-        if self.state.is_lost() || self.backlog() == 0 || sends_no_fin() {
+        let is_abortive = || sockopt::socket_linger(self.tcp()) == Ok(Some(Duration::ZERO));
+        if self.state.is_lost() || self.backlog() == 0 || is_abortive() {
             return true;
         }
-        if waited < CLOSE_TIMEOUT && !self.has_unread_input() {
+        // A FIN must not overtake the unread bytes, but a reset may.
+        let has_input = self.has_unread_input();
+        if self.state.writing() != Writing::Shut && (resets || (has_input && !has_closed)) {
+            self.reset_on_close();
+            return true;
+        }
+        if waited < CLOSE_TIMEOUT && !has_input {
             if waited >= CLOSE_GRACE {
                 self.ask_to_go_back();
             }
@@ -229,6 +225,13 @@ impl Bypass {
             return true;
         }
         self.take_back(shared);
-        self.has_settled_writes() || (waited >= CLOSE_TIMEOUT && !self.state.is_going_back())
+        self.is_leaving = self.has_settled_writes();
+        self.is_leaving || (waited >= CLOSE_TIMEOUT && !self.state.is_going_back())
+    }
+
+    /// Undoes [`may_leave`](Self::may_leave), after an `exec` that failed.
+    pub fn stay(&mut self) {
+        (self.clocks.closed, self.is_leaving) = (None, false);
+        self.restore_linger();
     }
 }

@@ -242,7 +242,7 @@ pub fn send_most(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
         return Ok(sent);
     }
     let before = sockopt::socket_send_buffer_size(fd)?;
-    let wanted = largest_send_buffer().min(before + space_for(bytes.len() - sent));
+    let wanted = largest_send_buffer();
     let resize = |size| (wanted > before).then(|| set_send_buffer(fd, size));
     let unsent_limit = replace_unsent_limit(fd, c_int::MAX);
     resize(wanted);

@@ -357,10 +357,6 @@ impl Connection {
                 state.shared.is_recalled.store(true, SeqCst);
                 bypass.advance(&state.shared);
             }
-            if closes {
-                // An `exec` that failed may have started that clock.
-                bypass.clocks.forget_close();
-            }
             state.is_closing = closes && !state.must_hand_on;
             self.continue_closing(state);
             let bypass = state.bypass.as_mut()?;
@@ -411,11 +407,15 @@ impl Connection {
         })
     }
 
-    pub fn rejoin(&self) {
+    pub fn rejoin(self: &Arc<Self>) {
         let mut state = lock(&self.state);
         if std::mem::take(&mut state.has_let_go) {
             state.shared.add_holder();
             self.needs_adoption.store(true, SeqCst);
+            if let Some(bypass) = &mut state.bypass {
+                bypass.stay();
+                agent::wake(self.clone());
+            }
         }
     }
 }
