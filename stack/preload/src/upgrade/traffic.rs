@@ -304,8 +304,12 @@ impl Bypass {
         into: &mut [IoSliceMut],
         flags: c_int,
     ) -> Outcome<usize> {
-        let len =
-            kernel::recv(self.tcp().as_raw_fd(), &mut limited(into, 0, most), flags & MSG_PEEK)?;
+        let fd = self.tcp().as_raw_fd();
+        let len = match kernel::recv(fd, &mut limited(into, 0, most), flags & MSG_PEEK) {
+            // A peer that dies may close its streams first, so a write has reported this reset.
+            Err(Stop::Errno(libc::ECONNRESET)) if self.has_reported_reset => 0,
+            outcome => outcome?,
+        };
         if flags & MSG_PEEK == 0 {
             self.state.read_from_tcp(len);
             shared.count(Direction::In, len);
