@@ -120,6 +120,9 @@ def forbids(state: State, step: Step) -> bool:
     if step.verb == "refused" and state.ends[end ^ 1].is_closed and is_stopped(state, end ^ 1):
         # The peer's socket takes writes until its close is finished.
         return True
+    if step.word("how") == "tcp_state" and state.has_ended(end) and is_stopped(state, end ^ 1):
+        # Its FIN waits for it, if the connection goes back meanwhile.
+        return True
     if step.word("how") == "recvmmsg" and may_lack_poll_error(state, end):
         return True
     if step.word("how") == "unseen" and (may_overtake_sdp(state, end) or is_stopped(state, end ^ 1)):

@@ -6,17 +6,20 @@ import errno
 import itertools
 import os
 import select
+import shutil
 import signal
 import socket
+import struct
 import unittest
 
-from processes import stop
+from processes import compiled, stop
 from support import (
     KIB,
     PRELOADED,
     answer,
     events,
     fork,
+    libc,
     move,
     noise,
     own_libc,
@@ -26,6 +29,8 @@ from support import (
     take,
 )
 from tracing import FUTEX, TracedAgent
+
+INPUT = b"the input"
 
 
 def unseen_rest(sock):
@@ -50,7 +55,7 @@ def by_exit(_):
 
 
 def by_exec(_):
-    os.execvp("true", ["true"])
+    os.execv(shutil.which("true"), ["true"])
 
 
 def by_close(sock):
@@ -78,7 +83,7 @@ class LastBytes(unittest.TestCase):
         def be_reader():
             sock = listener.accept()[0]
             answer(sock)
-            sock.sendall(b"never read" * has_input)
+            sock.sendall(INPUT * has_input)
             at_reader.send(b"!"), at_reader.recv(1)
             same(read(sock), sent)
 
@@ -143,10 +148,33 @@ class LastBytes(unittest.TestCase):
         def leave(sock):
             with self.assertRaises(FileNotFoundError):
                 os.execv("/nonexistent", ["nonexistent"])
-            same(take(sock, 10), b"never read")
+            same(take(sock, len(INPUT)), INPUT)
             sock.close()
 
         self.converse(rest, noise(100), leave, has_input=True)
+
+    def test_what_runs_last_in_an_exit_may_still_read_the_input(self):
+        with compiled("last_reader", "-shared", "-fPIC") as library:
+            for ending in "exit", "quick_exit":
+
+                def leave(sock):
+                    ctypes.CDLL(library).read_at_exit(sock.fileno(), len(INPUT))
+                    getattr(libc, ending)(0)
+
+                with self.subTest(ending):
+                    self.converse(rest, noise(100), leave, has_input=True)
+
+    @unittest.skipUnless(PRELOADED, "TCP's reset discards what it has not sent")
+    def test_a_writer_that_leaves_input_unread_does_not_linger(self):
+        for leave in by_close, by_exec:
+
+            def linger_and_leave(sock):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 3600))
+                sock.shutdown(socket.SHUT_WR)
+                leave(sock)
+
+            with self.subTest(leave.__name__):
+                self.converse(rest, noise(900 * KIB), linger_and_leave, has_input=True)
 
     @unittest.skipUnless(PRELOADED, "TCP's writer would wait for room")
     def test_an_exit_does_not_wait_for_a_reader_with_a_tiny_buffer(self):

@@ -1,11 +1,13 @@
 //! The process as a whole: loading, its id, and falling silent.
 
+use std::ffi::{c_int, c_void};
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
 use sockets_direct::internal::background;
 
-use crate::{config, fork, guard, imports, private, real, report, threads};
+use crate::{config, fork, guard, imports, private, real, report, threads, upgrade};
 
 static PID: AtomicI32 = AtomicI32::new(0);
 static IS_SILENT: AtomicBool = AtomicBool::new(false);
@@ -27,7 +29,26 @@ extern "C" fn on_load() {
         report::open();
         background::report_others(report::rows);
         fork::hook();
+        hook_exit();
     });
+}
+
+/// The program's exit handlers and the destructors of its libraries may still use sockets. They
+/// all run before a handler that is registered ahead of `main` and belongs to no library.
+fn hook_exit() {
+    type Handler = extern "C" fn(*mut c_void);
+    unsafe extern "C" {
+        fn __cxa_atexit(handler: Handler, argument: *mut c_void, library: *mut c_void) -> c_int;
+        fn __cxa_at_quick_exit(handler: Handler, library: *mut c_void) -> c_int;
+    }
+    extern "C" fn on_exit(_: *mut c_void) {
+        upgrade::depart();
+    }
+    // SAFETY: the handler ignores its argument, and this library is never unloaded.
+    unsafe {
+        __cxa_atexit(on_exit, ptr::null_mut(), ptr::null_mut());
+        __cxa_at_quick_exit(on_exit, ptr::null_mut());
+    }
 }
 
 fn pid() -> i32 {

@@ -259,7 +259,6 @@ real! {
     fn __longjmp_chk(place: *mut c_void, value: c_int) -> ();
     fn _exit(status: c_int) -> ();
     fn _Exit(status: c_int) -> ();
-    fn quick_exit(status: c_int) -> ();
     fn vdprintf(fd: c_int, format: Text, list: *mut c_void) -> c_int;
     fn __vdprintf_chk(fd: c_int, flag: c_int, format: Text, list: *mut c_void) -> c_int;
 

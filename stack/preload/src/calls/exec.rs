@@ -61,7 +61,6 @@ preceded! {
     fn popen(command: Text, mode: Text) -> *mut FILE = before_spawn();
     fn _exit(status: c_int) -> () = upgrade::depart();
     fn _Exit(status: c_int) -> () = upgrade::depart();
-    fn quick_exit(status: c_int) -> () = upgrade::depart();
     fn vdprintf(fd: c_int, format: Text, list: *mut c_void) -> c_int = before_printing(fd);
     fn __vdprintf_chk(fd: c_int, flag: c_int, format: Text, list: *mut c_void) -> c_int =
         before_printing(fd);

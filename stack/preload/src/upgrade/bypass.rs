@@ -38,6 +38,9 @@ const EARLY_DRAIN: usize = 256 << 10;
 /// What a TCP peer takes before its program reads, by default.
 const TCP_RECEIVE_BUFFER: u64 = 128 << 10;
 
+/// The SO_LINGER that keeps a FIN from overtaking bytes.
+pub const RESET_ON_CLOSE: Option<Duration> = Some(Duration::ZERO);
+
 /// Returned bytes that TCP has yet to take.
 struct Resend {
     bytes: Vec<u8>,
@@ -74,7 +77,7 @@ pub struct Bypass {
     /// How many of the sent bytes came back.
     resent: u64,
     unsent: Option<Resend>,
-    /// The program's SO_LINGER, while zero stands in for it because a FIN would overtake bytes.
+    /// The program's SO_LINGER, while the library's stands in for it.
     linger: Option<Option<Duration>>,
     /// The process is about to end, and has taken its bytes back.
     pub is_leaving: bool,
@@ -329,7 +332,7 @@ impl Bypass {
     fn begin_resending(&mut self, shared: &ForkSharedState) {
         let (bytes, announcement) = self.returned.take().unwrap_or_default();
         if !bytes.is_empty() {
-            self.reset_on_close();
+            self.replace_linger(RESET_ON_CLOSE);
         }
         if let Some(signal) = announcement {
             self.control.send(signal, &[]);
@@ -365,9 +368,9 @@ impl Bypass {
         self.state.resent();
     }
 
-    pub fn reset_on_close(&mut self) {
+    pub fn replace_linger(&mut self, linger: Option<Duration>) {
         self.linger.get_or_insert(sockopt::socket_linger(self.tcp.as_fd()).unwrap_or(None));
-        tcp::reset_on_close(self.tcp());
+        let _ = sockopt::set_socket_linger(self.tcp(), linger);
     }
 
     pub fn restore_linger(&mut self) {
@@ -475,7 +478,10 @@ impl Bypass {
                 && self.resent > 0
                 && !self.is_resending()
                 && tcp::queued(self.tcp(), libc::SIOCOUTQNSD).is_some_and(|len| len > 0);
-            if !is_delivering {
+            if is_delivering {
+                // Or the kernel would reset.
+                tcp::discard(self.tcp(), usize::MAX);
+            } else {
                 tcp::reset(self.tcp());
             }
         } else if self.has_unread_input() {

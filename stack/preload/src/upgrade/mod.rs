@@ -339,16 +339,6 @@ pub fn stay() {
     });
 }
 
-/// Destructors of libraries run after the program's own exit handlers, which may still use sockets.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static ON_EXIT: extern "C" fn() = {
-    extern "C" fn on_exit() {
-        depart();
-    }
-    on_exit
-};
-
 /// Counts the coming child as a holder of each connection. The caller locks them during the fork.
 pub fn before_fork(sockets: &[Arc<Socket>]) -> Vec<Arc<Connection>> {
     let all = all_connections(sockets);

@@ -10,7 +10,7 @@ use rustix::net::sockopt;
 use sdp_proto::upgrade::{Reading, Signal, Writing};
 use sockets_direct::{Readiness, internal};
 
-use super::bypass::Bypass;
+use super::bypass::{Bypass, RESET_ON_CLOSE};
 use super::flags::Flags;
 use super::fork_state::ForkSharedState;
 use super::{Reason, tcp};
@@ -205,14 +205,14 @@ impl Bypass {
         if self.state.is_going_back() {
             return self.has_settled_writes() || resets;
         }
-        let is_abortive = || sockopt::socket_linger(self.tcp()) == Ok(Some(Duration::ZERO));
+        let is_abortive = || sockopt::socket_linger(self.tcp()) == Ok(RESET_ON_CLOSE);
         if self.state.is_lost() || self.backlog() == 0 || is_abortive() {
             return true;
         }
         // A FIN must not overtake the unread bytes, but a reset may.
         let has_input = self.has_unread_input();
         if self.state.writing() != Writing::Shut && (resets || (has_input && !has_closed)) {
-            self.reset_on_close();
+            self.replace_linger(RESET_ON_CLOSE);
             return true;
         }
         if waited < CLOSE_TIMEOUT && !has_input {
@@ -221,11 +221,16 @@ impl Bypass {
             }
             return false;
         }
-        if !self.is_peer_independent() {
+        // Input that stays unread in TCP makes the kernel reset, and discard what it has not sent.
+        if !self.is_peer_independent() || (!has_closed && tcp::unread(self.tcp()) > 0) {
             return true;
         }
         self.take_back(shared);
         self.is_leaving = self.has_settled_writes();
+        if self.is_leaving && has_input {
+            // TCP does not linger with input unread.
+            self.replace_linger(None);
+        }
         self.is_leaving || (waited >= CLOSE_TIMEOUT && !self.state.is_going_back())
     }
 

@@ -12,7 +12,7 @@ use crate::support::*;
 const ALLOWED: &[&str] = &[
     // The toolchain's, and the loader's.
     "_ITM_* _Unwind_* __gmon_start__ __cxa_atexit __cxa_finalize __tls_get_addr __errno_location",
-    "__stack_chk_* dl_iterate_phdr dladdr dlclose dlerror dlopen dlsym getauxval",
+    "__cxa_at_quick_exit __stack_chk_* dl_iterate_phdr dladdr dlclose dlerror dlopen dlsym getauxval",
     // They only compute.
     "bcmp memcmp memcpy memmove memset strlen __xpg_strerror_r fnmatch __libc_current_sigrtm*",
     "sigaddset sigemptyset sigfillset sigismember",
