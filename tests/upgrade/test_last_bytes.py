@@ -18,6 +18,7 @@ from support import (
     PRELOADED,
     answer,
     events,
+    eventually,
     fork,
     libc,
     move,
@@ -27,6 +28,7 @@ from support import (
     rest,
     same,
     take,
+    tcp_counts,
 )
 from tracing import FUTEX, TracedAgent
 
@@ -143,6 +145,32 @@ class LastBytes(unittest.TestCase):
         for (read, leave), _ in itertools.product(ways, range(20)):
             with self.subTest(leave.__name__):
                 self.converse(read, noise(900 * KIB), leave, has_input=True)
+
+    @unittest.skipUnless(PRELOADED, "TCP's reset discards what it has not sent")
+    def test_a_greeting_that_stays_unread_in_tcp_discards_none_of_them(self):
+        def write(sock, to_reader, leave):
+            def is_bypassed():
+                before = tcp_counts(sock)
+                for _ in range(20):
+                    sock.sendall(b"?"), to_reader.recv(1)
+                return tcp_counts(sock) == before
+
+            eventually(is_bypassed)
+            sock.sendall(b"." + noise(900 * KIB))
+            leave(sock)
+
+        for leave in by_shutdown_and_exit, by_shutdown_and_close:
+            listener = socket.create_server(("127.0.0.1", 0))
+            to_reader, to_writer = socket.socketpair()
+            with self.subTest(leave.__name__), listener, to_reader, to_writer:
+                address = listener.getsockname()
+                writer = fork(lambda: write(socket.create_connection(address), to_reader, leave))
+                with listener.accept()[0] as sock:
+                    sock.sendall(INPUT)
+                    while sock.recv(1) == b"?":
+                        to_writer.send(b"!")
+                    reap(writer)
+                    same(rest(sock), noise(900 * KIB))
 
     def test_an_exec_that_fails_leaves_no_reset_behind(self):
         def leave(sock):
