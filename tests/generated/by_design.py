@@ -142,6 +142,11 @@ def may_lack_poll_error(state: State, end: int) -> bool:
     return peer.closed_by_death and peer.has_shut_writing
 
 
+def misses_restart(state: State, reader: Step) -> bool:
+    """The kernel begins a recvmmsg anew after a stop, and so gives an error before the FIN."""
+    return reader.word("how") == "recvmmsg" and not state.is_running(reader)
+
+
 def blurred_in_write(state: State, end: int) -> tuple[str, ...]:
     """A write just after the peer's death may give ECONNRESET for EPIPE."""
     own, peer = state.ends[end], state.ends[end ^ 1]

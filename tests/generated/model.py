@@ -423,6 +423,7 @@ class Model:
                 require(writer.word("how") not in DROPS_ERRORS)
             if reader and (not state.is_running(reader) or reader.word("how") == "recvmmsg"):
                 require(not peer.unread)
+                require(not (own.has_shut_writing and by_design.misses_restart(state, reader)))
             peer.is_reset = peer.has_error = True
             peer.is_count_unknown |= peer.unread > ARRIVES
 
