@@ -214,7 +214,12 @@ impl Run {
         let [own, peer] = self.ends.get_disjoint_mut([side, 1 - side]).unwrap();
         let resets = call == Call::Drop && own.has_unread();
         let tcp: Outcome = make!(call, own.tcp, peer.due_bytes);
-        let sdp: Outcome = make!(call, own.sdp, peer.due_bytes);
+        let mut sdp: Outcome = Err(WouldBlock);
+        // An urgent byte is not buffered, so it waits while `roce` merges small writes.
+        eventually(|| {
+            sdp = make!(call, own.sdp, peer.due_bytes);
+            call != Call::SendUrgent || sdp != Err(WouldBlock)
+        });
         match (call, &tcp) {
             (Call::Write(_) | Call::WriteVectored(..) | Call::SendUrgent, Ok(bytes)) => {
                 peer.due_bytes += bytes.len();
