@@ -73,7 +73,8 @@ def may_overtake_sdp(state: State, end: int) -> bool:
 def may_await_resend(state: State, end: int) -> bool:
     """The peer may have asked for the unread bytes, and have been stopped before it sent them again."""
     has_closed = any(process.is_stopped for process in state.ends[end ^ 1].closers)
-    return (is_stopped(state, end) or has_closed) and awaits_stopped_peer(state, end)
+    may_be_going_back = is_stopped(state, end) or has_closed or state.ends[end].may_have_copies
+    return may_be_going_back and awaits_stopped_peer(state, end)
 
 
 def awaits_stopped_holder(state: State, step: Step) -> bool:
