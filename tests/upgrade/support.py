@@ -72,14 +72,14 @@ def answer(sock):
         sock.sendall(b"!")
 
 
-def move(sock):
-    """Talks to answer() until neither direction uses TCP."""
+def move(sock, replies=None):
+    """Talks to answer() until neither direction uses TCP. The replies may come on another socket."""
 
     def is_bypassed():
         before = tcp_counts(sock)
         for _ in range(20):
             sock.sendall(b"?")
-            same(sock.recv(1), b"!")
+            same((replies or sock).recv(1), b"!")
         return tcp_counts(sock) == before or not PRELOADED
 
     eventually(is_bypassed)

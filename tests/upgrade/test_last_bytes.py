@@ -18,7 +18,6 @@ from support import (
     PRELOADED,
     answer,
     events,
-    eventually,
     fork,
     libc,
     move,
@@ -28,7 +27,6 @@ from support import (
     rest,
     same,
     take,
-    tcp_counts,
 )
 from tracing import FUTEX, TracedAgent
 
@@ -149,14 +147,8 @@ class LastBytes(unittest.TestCase):
     @unittest.skipUnless(PRELOADED, "TCP's reset discards what it has not sent")
     def test_a_greeting_that_stays_unread_in_tcp_discards_none_of_them(self):
         def write(sock, to_reader, leave):
-            def is_bypassed():
-                before = tcp_counts(sock)
-                for _ in range(20):
-                    sock.sendall(b"?"), to_reader.recv(1)
-                return tcp_counts(sock) == before
-
-            eventually(is_bypassed)
-            sock.sendall(b"." + noise(900 * KIB))
+            move(sock, replies=to_reader)
+            sock.sendall(noise(900 * KIB))
             leave(sock)
 
         for leave in by_shutdown_and_exit, by_shutdown_and_close:

@@ -38,9 +38,6 @@ const EARLY_DRAIN: usize = 256 << 10;
 /// What a TCP peer takes before its program reads, by default.
 const TCP_RECEIVE_BUFFER: u64 = 128 << 10;
 
-/// The SO_LINGER that keeps a FIN from overtaking bytes.
-pub const RESET_ON_CLOSE: Option<Duration> = Some(Duration::ZERO);
-
 /// Returned bytes that TCP has yet to take.
 struct Resend {
     bytes: Vec<u8>,
@@ -332,7 +329,7 @@ impl Bypass {
     fn begin_resending(&mut self, shared: &ForkSharedState) {
         let (bytes, announcement) = self.returned.take().unwrap_or_default();
         if !bytes.is_empty() {
-            self.replace_linger(RESET_ON_CLOSE);
+            self.replace_linger(tcp::RESET_ON_CLOSE);
         }
         if let Some(signal) = announcement {
             self.control.send(signal, &[]);

@@ -10,7 +10,7 @@ use rustix::net::sockopt;
 use sdp_proto::upgrade::{Reading, Signal, Writing};
 use sockets_direct::{Readiness, internal};
 
-use super::bypass::{Bypass, RESET_ON_CLOSE};
+use super::bypass::Bypass;
 use super::flags::Flags;
 use super::fork_state::ForkSharedState;
 use super::{Reason, tcp};
@@ -205,14 +205,14 @@ impl Bypass {
         if self.state.is_going_back() {
             return self.has_settled_writes() || resets;
         }
-        let is_abortive = || sockopt::socket_linger(self.tcp()) == Ok(RESET_ON_CLOSE);
+        let is_abortive = || sockopt::socket_linger(self.tcp()) == Ok(tcp::RESET_ON_CLOSE);
         if self.state.is_lost() || self.backlog() == 0 || is_abortive() {
             return true;
         }
         // A FIN must not overtake the unread bytes, but a reset may.
         let has_input = self.has_unread_input();
         if self.state.writing() != Writing::Shut && (resets || (has_input && !has_closed)) {
-            self.replace_linger(RESET_ON_CLOSE);
+            self.replace_linger(tcp::RESET_ON_CLOSE);
             return true;
         }
         if waited < CLOSE_TIMEOUT && !has_input {

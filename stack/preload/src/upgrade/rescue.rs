@@ -162,7 +162,7 @@ fn deliver(socket: BorrowedFd<'_>, pieces: [&[u8]; 3], end: End) -> io::Result<(
     pieces.iter().for_each(|piece| bytes.extend_from_slice(piece));
     let other_end = TcpStream::from(reconnect(socket)?);
     // Until it has everything, the end of this process must not look like the end of the stream.
-    tcp::reset_on_close(other_end.as_fd());
+    let _ = sockopt::set_socket_linger(&other_end, tcp::RESET_ON_CLOSE);
     let sent = tcp::send_most(other_end.as_fd(), &bytes)?;
     let (is_all_sent, other_end) = (sent == bytes.len(), OtherEnd::new(other_end));
     let finish = move || other_end.finish(&bytes[sent..], end);

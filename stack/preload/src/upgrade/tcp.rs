@@ -182,10 +182,8 @@ pub fn shut_down(fd: BorrowedFd<'_>, how: Shutdown) -> io::Result<()> {
     net::shutdown(fd, how)
 }
 
-/// Makes the last close of the socket a reset.
-pub fn reset_on_close(fd: BorrowedFd<'_>) {
-    let _ = sockopt::set_socket_linger(fd, Some(Duration::ZERO));
-}
+/// The SO_LINGER that makes the last close of a socket a reset.
+pub const RESET_ON_CLOSE: Option<Duration> = Some(Duration::ZERO);
 
 /// Sends what fits now. Only an error other than a full buffer is an error.
 pub fn send_some(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
