@@ -1,13 +1,28 @@
-"""An end that gets no answer leaves SDP alone, and loses no write that comes just then."""
+"""An end whose peer stops during going back loses no write, and still finds the end of the stream."""
 
 import contextlib
+import ctypes
 import os
+import select
 import signal
 import socket
+import struct
 import time
 import unittest
 
-from support import PRELOADED, Background, answer, fork, move, noise, reap, rest, same
+from support import (
+    PRELOADED,
+    Background,
+    answer,
+    fork,
+    move,
+    noise,
+    own_libc,
+    reap,
+    rest,
+    same,
+    with_peer,
+)
 from tracing import ANY_THREAD, FUTEX, PTRACE_SYSCALL, TracedAgent
 
 
@@ -15,6 +30,11 @@ def kill_if_alive(pidfd):
     with contextlib.suppress(ProcessLookupError):
         signal.pidfd_send_signal(pidfd, signal.SIGKILL)
     os.close(pidfd)
+
+
+def has_kernel_seen_fin(sock):
+    entry = ctypes.create_string_buffer(struct.pack("ihh", sock.fileno(), select.POLLRDHUP, 0))
+    return own_libc.poll(entry, 1, 0) == 1
 
 
 @unittest.skipUnless(PRELOADED and FUTEX, "needs the library, on x86-64 or AArch64")
@@ -60,3 +80,29 @@ class Withdrawal(unittest.TestCase):
         to_reader.send(b"%d" % sent)
         reap(reader)
         self.assertEqual(sent, 1)
+
+    def test_the_end_stays_readable_wherever_its_sender_is_stopped(self):
+        to_sender, at_sender = socket.socketpair()
+
+        def half_close(sock):
+            # While these bytes are unread, the FIN has to wait.
+            sock.sendall(b"last")
+            sock.shutdown(socket.SHUT_WR)
+            at_sender.send(b"!"), at_sender.recv(1)
+
+        sock, sender = with_peer(half_close)
+        with sock:
+            to_sender.recv(1)
+            agent = TracedAgent(sender)
+            try:
+                same(rest(sock), b"last")
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+                while not has_kernel_seen_fin(sock):
+                    self.assertTrue(agent.request(PTRACE_SYSCALL))
+                    # The library here has time to take what the sender has signalled.
+                    time.sleep(0.002)
+                    same(sock.recv(1, socket.MSG_DONTWAIT), b"")
+            finally:
+                agent.detach()
+                to_sender.send(b"!")
+        reap(sender)

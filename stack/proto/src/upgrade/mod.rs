@@ -381,7 +381,6 @@ impl Move {
             (&mut outbound.finish, Signal::Finish),
             (back, Signal::Back),
             (&mut inbound.returning, Signal::Return(inbound.drained)),
-            (&mut outbound.taken, Signal::Taken),
         ];
         for (step, signal) in signals {
             if !*lost && step.advance(Step::Done) {
@@ -399,6 +398,9 @@ impl Move {
             Some(Duty::Reset)
         } else if is_all_on_tcp && *reset == Step::No && outbound.end_tcp.advance(Step::Done) {
             Some(Duty::EndTcp)
+        } else if !*lost && outbound.taken.advance(Step::Done) {
+            // After the FIN, since the peer then reads only TCP, and this end may be stopped next.
+            Some(Duty::Send(Signal::Taken))
         } else {
             None
         }
