@@ -117,6 +117,16 @@ fn a_client_can_write_and_leave_before_it_is_accepted() {
 }
 
 #[test]
+fn clients_that_connect_in_turn_are_accepted_in_that_order() {
+    let (listener, address) = listen();
+    for _ in 0..10 {
+        let clients = [(); 20].map(|()| Stream::connect(address).unwrap());
+        let accepted = [(); 20].map(|()| listener.accept().unwrap().1.port());
+        assert_eq!(accepted, clients.map(|client| client.local_addr().unwrap().port()));
+    }
+}
+
+#[test]
 fn closing_the_listener_resets_only_those_not_accepted() {
     let (listener, address) = listen();
     let (mut served, mut server) =

@@ -431,6 +431,11 @@ impl Dial {
                         .inspect_err(|error| tracing::warn!(%error, "connection refused"))?;
                     let hello_ack = self.tuning.offer().hello_ack_bytes();
                     self.handshake.accept(&self.queues, &hello_ack)?;
+                    // On `shm` the answer ends the handshake. Elsewhere an event does, and events
+                    // come in order: polling now could let this connector overtake an earlier one.
+                    if self.kind != Kind::Shm {
+                        break false;
+                    }
                 }
             }
         };
