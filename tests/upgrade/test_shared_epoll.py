@@ -14,6 +14,7 @@ from support import (
     TIMEOUT,
     answer,
     events,
+    eventually,
     fork,
     fresh_pair,
     libc,
@@ -44,6 +45,36 @@ class SharedEpoll(unittest.TestCase):
             from_child.send(b".")
             reap(child)
             self.assertEqual((taken, left), ([], 0))
+
+    def test_a_child_sleeps_while_its_parent_leaves_an_event_untaken(self):
+        def sleeps():
+            return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+        def wait():
+            to_parent.recv(1)
+            self.assertEqual(poller.poll(0.05), [])
+            before = sleeps()
+            self.assertEqual(poller.poll(0.5), [])
+            self.assertGreater(sleeps(), before)
+            to_parent.send(b".")
+            self.assertEqual(poller.poll(TIMEOUT), [(to_parent.fileno(), select.EPOLLIN)])
+
+        to_child, to_parent = socket.socketpair()
+        with to_child, select.epoll() as poller:
+            with to_parent:
+                poller.register(to_parent, select.EPOLLIN)
+                child = fork(wait)
+            near, far = map(self.enterContext, moved_pair())
+            poller.register(near, select.EPOLLIN)
+            self.assertEqual(events(poller, select.POLLIN, 0), 0)
+            far.send(b"!")
+            self.assertEqual(events(poller, select.POLLIN), select.POLLIN)
+            near.recv(1)
+            to_child.send(b".")
+            self.assertEqual(to_child.recv(1), b".")
+            time.sleep(0.05)
+            to_child.send(b".")
+            reap(child)
 
     def test_a_parent_adds_an_exclusive_entry_that_its_child_has_deleted(self):
         flags = select.EPOLLIN | select.EPOLLEXCLUSIVE
@@ -110,6 +141,19 @@ class MovedMember(unittest.TestCase):
         both = select.EPOLLIN | select.EPOLLOUT
         self.poller.modify(self.sock, both)
         self.assertEqual(self.poller.poll(0), [(self.sock.fileno(), both)])
+        self.sock.recv(1)
+
+    def test_a_parent_that_no_longer_waits_leaves_the_set_quiet(self):
+        def expect_quiet():
+            self.assertEqual(self.poller.poll(0), [])
+            eventually(lambda: not events(self.poller, select.POLLIN, 0))
+            self.expect_input()
+
+        self.poller.register(self.sock, select.EPOLLIN)
+        move(self.sock)
+        # From here on, the parent's library notifies the set of each change of route.
+        events(self.poller, select.POLLIN, 0)
+        reap(fork(expect_quiet))
         self.sock.recv(1)
 
     def test_a_child_gets_the_events_of_what_its_parent_adds(self):

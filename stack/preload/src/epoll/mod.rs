@@ -15,6 +15,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Wake;
+use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use libc::{epoll_event, pollfd, sigset_t};
@@ -32,6 +33,9 @@ use crate::wait::{
     BriefSleep, Deadline, Sleep, ThreadSpin, check_interruptions, kernel_is_due, kernel_is_quiet,
     pause,
 };
+
+/// How often a wait looks at a set that another process's shadow keeps readable.
+const FOREIGN_EVENT_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub struct Epoll {
@@ -157,6 +161,8 @@ pub fn try_route_all() -> bool {
         let mut set = try_lock(&epoll.set).ok_or(AGAIN)?;
         // Routing would make this process a user of each socket in a set that it has only inherited.
         if !set.is_inherited {
+            // What nobody has read there would keep the program's set readable for the others.
+            set.read_shadow(epoll.place(fd));
             set.take_woken(epoll.place(fd));
             epoll.leave(set, fd);
         }
@@ -368,13 +374,14 @@ impl Epoll {
                 }
             } else if !set.arm_all(place) {
                 let sleep = Sleep::prepare(|| false);
+                let interval = set.has_foreign_event.then_some(FOREIGN_EVENT_INTERVAL);
+                let fd = if set.has_foreign_event { -1 } else { fd };
                 inbox.flag.park();
                 drop(set);
-                let timeout =
-                    if inbox.is_empty() { deadline.left() } else { Some(Default::default()) };
+                let timeout = if inbox.is_empty() { deadline.left() } else { Some(Duration::ZERO) };
                 let slept = sleep.poll(
                     &mut [pollfd { fd, events: libc::POLLIN, revents: 0 }; 2],
-                    timeout,
+                    timeout.into_iter().chain(interval).min(),
                     mask,
                 );
                 self.passed();

@@ -45,6 +45,8 @@ pub struct Set {
     pub(super) is_exposed: bool,
     /// It has come by a fork, and this process has neither waited on it nor changed it.
     pub(super) is_inherited: bool,
+    /// At the latest look, another process's shadow kept the program's set readable.
+    pub(super) has_foreign_event: bool,
     /// The epoll sets that are members of this one.
     pub(super) members: Vec<(RawFd, Weak<Epoll>)>,
     /// The sleep that a thread is making on the set's only stream. A change to the set must end it.
@@ -60,6 +62,7 @@ impl Default for Set {
             emulated: 0,
             is_exposed: false,
             is_inherited: false,
+            has_foreign_event: false,
             members: Vec::new(),
             brief_sleep: None,
         }
@@ -175,11 +178,14 @@ impl Set {
         }
     }
 
-    /// Drains event descriptors, and notes what the kernel says of carried sockets.
-    pub(super) fn read_shadow(&mut self, place: Place) {
-        let Some(shadow) = place.shared.shadow.load_full() else { return };
+    /// Drains event descriptors, and notes what the kernel says of carried sockets. False if the shadow
+    /// had no event.
+    pub(super) fn read_shadow(&mut self, place: Place) -> bool {
+        let Some(shadow) = place.shared.shadow.load_full() else { return false };
+        let mut had_event = false;
         let (mut buffer, round) = ([MaybeUninit::uninit(); 256], self.poller.now);
         for event in shadow.wait(&mut buffer, Some(Duration::ZERO)).into_iter().flatten() {
+            had_event = true;
             match event {
                 Event::Notified => place.shared.inbox.flag.acknowledge(),
                 Event::Descriptor(key, flags) => {
@@ -197,6 +203,7 @@ impl Set {
                 }
             }
         }
+        had_event
     }
 
     /// One round of gathering events, which never waits.
@@ -227,8 +234,10 @@ impl Set {
         let reported = shadow::ready(place.fd, events)?;
         let mut count = remove_marker(&mut events[..reported]);
         note_kernel(if ask == Ask::AfterSleep { count } else { reported } > 0);
+        self.has_foreign_event = false;
         if count < reported {
-            self.read_shadow(place);
+            self.has_foreign_event =
+                !self.read_shadow(place) && place.shared.has_other_holders.load(SeqCst);
             self.take_woken(place);
         }
         count += self.collect_busy(place, &mut events[count..]);
