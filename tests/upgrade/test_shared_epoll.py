@@ -235,7 +235,10 @@ class MovedMember(unittest.TestCase):
 
         def become_daemon():
             tell.recv(1)
+            parent = os.getpid()
             libc.daemon(1, 1)
+            # While the parent holds the socket too, a new entry would keep it on TCP.
+            eventually(lambda: os.getppid() != parent)
             self.poller.register(self.sock, select.EPOLLIN)
             move(self.sock)
             self.expect_input()
