@@ -104,7 +104,10 @@ impl EventHandler for Connection {
         if !matches!(inner.stage, Stage::Connecting(_)) {
             return inner.handle_event(cause);
         }
-        self.continue_handshake(inner, Driver::Background);
+        // A group's report of early data would let this connector overtake an earlier one.
+        if cause != Cause::Reported {
+            self.continue_handshake(inner, Driver::Background);
+        }
     }
 
     fn on_device_change(self: Arc<Self>) {

@@ -431,8 +431,8 @@ impl Dial {
                         .inspect_err(|error| tracing::warn!(%error, "connection refused"))?;
                     let hello_ack = self.tuning.offer().hello_ack_bytes();
                     self.handshake.accept(&self.queues, &hello_ack)?;
-                    // On `shm` the answer ends the handshake. Elsewhere an event does, and events
-                    // come in order: polling now could let this connector overtake an earlier one.
+                    // On `shm` the answer ends the handshake. Elsewhere, polling now could let
+                    // this connector overtake an earlier one whose event still waits in epoll.
                     if self.kind != Kind::Shm {
                         break false;
                     }
