@@ -46,36 +46,6 @@ class SharedEpoll(unittest.TestCase):
             reap(child)
             self.assertEqual((taken, left), ([], 0))
 
-    def test_a_child_sleeps_while_its_parent_leaves_an_event_untaken(self):
-        def sleeps():
-            return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-
-        def wait():
-            to_parent.recv(1)
-            self.assertEqual(poller.poll(0.05), [])
-            before = sleeps()
-            self.assertEqual(poller.poll(0.5), [])
-            self.assertGreater(sleeps(), before)
-            to_parent.send(b".")
-            self.assertEqual(poller.poll(TIMEOUT), [(to_parent.fileno(), select.EPOLLIN)])
-
-        to_child, to_parent = socket.socketpair()
-        with to_child, select.epoll() as poller:
-            with to_parent:
-                poller.register(to_parent, select.EPOLLIN)
-                child = fork(wait)
-            near, far = map(self.enterContext, moved_pair())
-            poller.register(near, select.EPOLLIN)
-            self.assertEqual(events(poller, select.POLLIN, 0), 0)
-            far.send(b"!")
-            self.assertEqual(events(poller, select.POLLIN), select.POLLIN)
-            near.recv(1)
-            to_child.send(b".")
-            self.assertEqual(to_child.recv(1), b".")
-            time.sleep(0.05)
-            to_child.send(b".")
-            reap(child)
-
     def test_a_parent_adds_an_exclusive_entry_that_its_child_has_deleted(self):
         flags = select.EPOLLIN | select.EPOLLEXCLUSIVE
         with socket.create_server(("127.0.0.1", 0)) as listener, select.epoll() as poller:
@@ -99,6 +69,62 @@ class SharedEpoll(unittest.TestCase):
                 self.assertEqual(own + childs + late, 1)
                 sock.recv(1)
             reap(peer)
+
+
+# Arguments: an epoll set, and a socket in it on which the parent says when to begin and to end.
+WAITS_BESIDE_PARENT = f"""
+import os, resource, select, time
+def sleeps():
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+poller, channel = select.epoll.fromfd(int(arguments[0])), int(arguments[1])
+os.read(channel, 1)
+assert poller.poll(0.05) == []
+before = sleeps()
+assert poller.poll(0.5) == []
+assert sleeps() > before, "the wait has spun"
+os.write(channel, b".")
+began = time.monotonic()
+assert poller.poll({2 * TIMEOUT}) == [(channel, select.EPOLLIN)]
+assert time.monotonic() - began < {TIMEOUT}, "only the timeout has ended the wait"
+"""
+
+
+class UntakenEvent(unittest.TestCase):
+    """The parent's library has an event in the shared set, and the parent does not wait there."""
+
+    def check(self, start):
+        to_child, to_parent = socket.socketpair()
+        with to_child, select.epoll() as poller:
+            with to_parent:
+                poller.register(to_parent, select.EPOLLIN)
+                await_child = start(poller.fileno(), to_parent.fileno())
+            near, far = map(self.enterContext, moved_pair())
+            poller.register(near, select.EPOLLIN)
+            # A set that has been polled is notified of each event from then on.
+            events(poller, select.POLLIN, 0)
+            far.send(b"!")
+            self.assertEqual(events(poller, select.POLLIN), select.POLLIN)
+            near.recv(1)
+            to_child.send(b".")
+            self.assertEqual(to_child.recv(1), b".")
+            time.sleep(0.05)
+            to_child.send(b".")
+            await_child()
+
+    def test_a_child_sleeps_and_gets_only_its_own_events(self):
+        def start(*fds):
+            child = fork(lambda: exec(WAITS_BESIDE_PARENT, {"arguments": fds}))
+            return lambda: reap(child)
+
+        self.check(start)
+
+    def test_a_new_program_sleeps_and_gets_only_its_own_events(self):
+        def start(*fds):
+            code = f"arguments = {fds}{WAITS_BESIDE_PARENT}"
+            child = subprocess.Popen([sys.executable, "-c", code], pass_fds=fds)
+            return lambda: self.assertEqual(child.wait(), 0)
+
+        self.check(start)
 
 
 class MovedMember(unittest.TestCase):

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, slice};
@@ -12,10 +13,9 @@ use super::opening::with_room;
 use super::poll::{duration, milliseconds};
 use super::{attempt, descriptors, on_socket};
 use crate::epoll::{Epoll, remove_marker};
-use crate::guard;
-use crate::real;
 use crate::table::{self, Entry, Kind};
 use crate::wait::{Deadline, cancel};
+use crate::{guard, process, real};
 
 unsafe fn created(fd: c_int) -> c_int {
     if fd >= 0 {
@@ -35,9 +35,13 @@ unsafe extern "C-unwind" fn epoll_create1(flags: c_int) -> c_int {
 }
 
 /// A set may have been made where the library could not see it: before `exec`, or by a raw call.
-fn is_epoll(fd: c_int) -> bool {
-    std::fs::read_link(format!("/proc/self/fd/{fd}"))
-        .is_ok_and(|to| to.as_os_str() == "anon_inode:[eventpoll]")
+fn adopt(set: c_int) {
+    let is_epoll = |to: PathBuf| to.as_os_str() == "anon_inode:[eventpoll]";
+    if table::kind(set) == Kind::Unknown
+        && std::fs::read_link(format!("/proc/self/fd/{set}")).is_ok_and(is_epoll)
+    {
+        table::insert(set, Entry::Epoll(Arc::default()));
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -48,9 +52,7 @@ unsafe extern "C-unwind" fn epoll_ctl(
     event: *mut epoll_event,
 ) -> c_int {
     let ours = on_socket(fd, |socket| {
-        if table::kind(set) == Kind::Unknown && is_epoll(set) {
-            table::insert(set, Entry::Epoll(Arc::default()));
-        }
+        adopt(set);
         let request =
             (operation != libc::EPOLL_CTL_DEL && !event.is_null()).then(|| event.read_unaligned());
         table::with_epoll(set, |epoll| epoll.control(set, operation, (socket, fd), request))
@@ -104,11 +106,24 @@ unsafe fn wait(
     mask: *const sigset_t,
     real: impl Fn() -> c_int,
 ) -> c_int {
-    if table::kind(set) != Kind::Epoll || events.is_null() || room <= 0 || guard::is_inside() {
+    if events.is_null() || room <= 0 || guard::is_inside() {
         return real();
     }
-    cancel::point();
     let mut deadline = Deadline::after(timeout);
+    if table::kind(set) != Kind::Epoll {
+        // Reading the clock may be a system call.
+        if process::is_silent() {
+            return real();
+        }
+        deadline.left();
+        let reported = real();
+        // A set that this process has not made may hold the shadow of the one that has.
+        match without_marker(events, reported) {
+            Some(count) => return count,
+            None => descriptors::update_table(|| adopt(set)),
+        }
+    }
+    cancel::point();
     let mut ours = |may_pass| {
         attempt(|| {
             let events = slice::from_raw_parts_mut(events, room as usize);
@@ -126,14 +141,17 @@ unsafe fn wait(
     let reported = real();
     end_wait_in_kernel();
     SET_IN_KERNEL.set(interrupted);
+    // Another thread may have given the library a part in the set.
+    without_marker(events, reported).or_else(|| ours(false)).unwrap_or_else(real)
+}
+
+/// The kernel's result as the program may see it. `None` if only shadows had events.
+unsafe fn without_marker(events: *mut epoll_event, reported: c_int) -> Option<c_int> {
     if reported <= 0 {
-        return reported;
+        return Some(reported);
     }
-    match remove_marker(slice::from_raw_parts_mut(events, reported as usize)) {
-        // Another thread has given the library a part in the set.
-        0 => ours(false).unwrap_or_else(real),
-        count => count as c_int,
-    }
+    let count = remove_marker(slice::from_raw_parts_mut(events, reported as usize));
+    (count > 0).then_some(count as c_int)
 }
 
 #[unsafe(no_mangle)]

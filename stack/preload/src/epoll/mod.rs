@@ -35,7 +35,7 @@ use crate::wait::{
 };
 
 /// How often a wait looks at a set that another process's shadow keeps readable.
-const FOREIGN_EVENT_INTERVAL: Duration = Duration::from_millis(1);
+const KEPT_READABLE_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub struct Epoll {
@@ -161,7 +161,7 @@ pub fn try_route_all() -> bool {
         let mut set = try_lock(&epoll.set).ok_or(AGAIN)?;
         // Routing would make this process a user of each socket in a set that it has only inherited.
         if !set.is_inherited {
-            // What nobody has read there would keep the program's set readable for the others.
+            // Unread events in the shadow would keep the set readable for other processes.
             set.read_shadow(epoll.place(fd));
             set.take_woken(epoll.place(fd));
             epoll.leave(set, fd);
@@ -374,8 +374,8 @@ impl Epoll {
                 }
             } else if !set.arm_all(place) {
                 let sleep = Sleep::prepare(|| false);
-                let interval = set.has_foreign_event.then_some(FOREIGN_EVENT_INTERVAL);
-                let fd = if set.has_foreign_event { -1 } else { fd };
+                let interval = set.is_kept_readable().then_some(KEPT_READABLE_INTERVAL);
+                let fd = if interval.is_some() { -1 } else { fd };
                 inbox.flag.park();
                 drop(set);
                 let timeout = if inbox.is_empty() { deadline.left() } else { Some(Duration::ZERO) };

@@ -23,6 +23,9 @@ use crate::wait::{BriefSleep, Deadline, kernel_is_due, note_kernel, prepare_brie
 /// Rounds after which an idle entry is armed. By then, polling it has cost a few wake-ups.
 const COOLING_ROUNDS: u64 = 1024;
 
+/// A process that is waiting too has mostly read its shadow by the time of so many looks.
+const MOST_FOREIGN_EVENTS: u8 = 64;
+
 /// What a round asks of the kernel.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Ask {
@@ -45,8 +48,8 @@ pub struct Set {
     pub(super) is_exposed: bool,
     /// It has come by a fork, and this process has neither waited on it nor changed it.
     pub(super) is_inherited: bool,
-    /// At the latest look, another process's shadow kept the program's set readable.
-    pub(super) has_foreign_event: bool,
+    /// The looks in a row at which a shadow was readable, and this process's own had no event.
+    foreign_events: u8,
     /// The epoll sets that are members of this one.
     pub(super) members: Vec<(RawFd, Weak<Epoll>)>,
     /// The sleep that a thread is making on the set's only stream. A change to the set must end it.
@@ -62,7 +65,7 @@ impl Default for Set {
             emulated: 0,
             is_exposed: false,
             is_inherited: false,
-            has_foreign_event: false,
+            foreign_events: 0,
             members: Vec::new(),
             brief_sleep: None,
         }
@@ -80,6 +83,11 @@ impl Set {
 
     pub(super) fn busy_count(&self) -> usize {
         self.poller.busy_count()
+    }
+
+    /// Whether another process leaves its shadow unread, so that no sleep on the set would last.
+    pub(super) fn is_kept_readable(&self) -> bool {
+        self.foreign_events > MOST_FOREIGN_EVENTS
     }
 
     pub(super) fn has_one_stream(&self) -> bool {
@@ -234,10 +242,9 @@ impl Set {
         let reported = shadow::ready(place.fd, events)?;
         let mut count = remove_marker(&mut events[..reported]);
         note_kernel(if ask == Ask::AfterSleep { count } else { reported } > 0);
-        self.has_foreign_event = false;
+        let is_foreign = count < reported && !self.read_shadow(place);
+        self.foreign_events = if is_foreign { self.foreign_events.saturating_add(1) } else { 0 };
         if count < reported {
-            self.has_foreign_event =
-                !self.read_shadow(place) && place.shared.has_other_holders.load(SeqCst);
             self.take_woken(place);
         }
         count += self.collect_busy(place, &mut events[count..]);
