@@ -1,5 +1,6 @@
 """Holds the library's thread in another process still, while that process's program runs on."""
 
+import contextlib
 import os
 import platform
 import unittest
@@ -31,7 +32,10 @@ class TracedAgent:
         return os.WIFSTOPPED(os.waitpid(self.id, ANY_THREAD)[1])
 
     def detach(self):
-        libc.ptrace(PTRACE_DETACH, self.id, None, None)
+        if libc.ptrace(PTRACE_DETACH, self.id, None, None) != 0:
+            # Its process has ended, and cannot be reaped before the tracer has reaped this thread.
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self.id, ANY_THREAD)
 
     def is_at_sleep(self):
         number, _, operation, *_ = Path(f"/proc/{self.id}/syscall").read_text().split()
