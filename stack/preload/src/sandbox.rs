@@ -28,10 +28,13 @@ pub fn prepare() {
             return;
         }
         report::note_silence();
+        // No descriptor can be closed or recorded meanwhile.
+        let changing = table::exclude_fork();
         process::fall_silent();
         for (fd, _) in table::known(0..=i32::MAX).filter(|(fd, _)| table::is_tracked(*fd)) {
             let _ = table::with_epoll(fd, |epoll| epoll.leave_to_kernel(fd));
         }
+        drop(changing);
         let tracked = table::known(0..=i32::MAX).filter(|(fd, _)| table::is_tracked(*fd));
         tracked.for_each(|(fd, _)| table::remove(fd));
         // The filter may be for all threads, and those that sleep in the library must have left.

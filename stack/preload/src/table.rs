@@ -13,6 +13,7 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::epoll::Epoll;
 use crate::guard::{Outcome, Stop, lock, try_lock};
+use crate::process;
 use crate::socket::Socket;
 
 /// What a descriptor and its duplicates stand for.
@@ -233,9 +234,12 @@ pub fn mark_private(fd: RawFd) {
     mem::forget(new_slot(fd).map(|slot| slot.fill(Kind::Private, None)));
 }
 
-fn replace(fd: RawFd, kind: Kind, entry: Option<Entry>) {
+fn replace(fd: RawFd, kind: Kind, mut entry: Option<Entry>) {
     // The stack closes its descriptors under locks that a fork takes later.
     let changing = (entry.is_some() || is_tracked(fd)).then(exclude_fork);
+    // The library falls silent under that lock, and then empties the table for good.
+    let refused = entry.take_if(|_| process::is_silent());
+    let kind = if refused.is_some() { Kind::Unknown } else { kind };
     let old = new_slot(fd).and_then(|slot| slot.fill(kind, entry));
     drop(changing);
     if let Some(Entry::Socket(socket)) = old {
