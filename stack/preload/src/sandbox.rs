@@ -28,15 +28,9 @@ pub fn prepare() {
             return;
         }
         report::note_silence();
-        // No descriptor can be closed or recorded meanwhile.
-        let changing = table::exclude_fork();
+        // First, since a silent library misses closes, and would take a new descriptor for the old.
+        table::retire();
         process::fall_silent();
-        for (fd, _) in table::known(0..=i32::MAX).filter(|(fd, _)| table::is_tracked(*fd)) {
-            let _ = table::with_epoll(fd, |epoll| epoll.leave_to_kernel(fd));
-        }
-        drop(changing);
-        let tracked = table::known(0..=i32::MAX).filter(|(fd, _)| table::is_tracked(*fd));
-        tracked.for_each(|(fd, _)| table::remove(fd));
         // The filter may be for all threads, and those that sleep in the library must have left.
         if cancel::wake_all() {
             thread::sleep(LEAVING_TIME);

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use std::{mem, ptr, thread};
@@ -13,7 +13,6 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::epoll::Epoll;
 use crate::guard::{Outcome, Stop, lock, try_lock};
-use crate::process;
 use crate::socket::Socket;
 
 /// What a descriptor and its duplicates stand for.
@@ -94,6 +93,23 @@ pub fn exclude_fork() -> MutexGuard<'static, ()> {
 
 pub fn try_exclude_fork() -> Option<MutexGuard<'static, ()>> {
     try_lock(&CHANGING)
+}
+
+static IS_RETIRED: AtomicBool = AtomicBool::new(false);
+
+/// Whether the table takes no more entries, and those that it has may go at any moment.
+pub fn is_retired() -> bool {
+    IS_RETIRED.load(SeqCst)
+}
+
+/// Leaves every descriptor to the kernel for good. No socket may have a part outside the kernel.
+pub fn retire() {
+    let tracked = || known(0..=RawFd::MAX).map(|(fd, _)| fd).filter(|fd| is_tracked(*fd));
+    let changing = exclude_fork();
+    IS_RETIRED.store(true, SeqCst);
+    tracked().for_each(|fd| _ = with_epoll(fd, |epoll| epoll.leave_to_kernel(fd)));
+    drop(changing);
+    tracked().for_each(remove);
 }
 
 /// Each page is twice as long as the one before it, and is made when it is first needed.
@@ -237,8 +253,7 @@ pub fn mark_private(fd: RawFd) {
 fn replace(fd: RawFd, kind: Kind, mut entry: Option<Entry>) {
     // The stack closes its descriptors under locks that a fork takes later.
     let changing = (entry.is_some() || is_tracked(fd)).then(exclude_fork);
-    // The library falls silent under that lock, and then empties the table for good.
-    let refused = entry.take_if(|_| process::is_silent());
+    let refused = entry.take_if(|_| is_retired());
     let kind = if refused.is_some() { Kind::Unknown } else { kind };
     let old = new_slot(fd).and_then(|slot| slot.fill(kind, entry));
     drop(changing);

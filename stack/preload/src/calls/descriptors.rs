@@ -13,12 +13,9 @@ use crate::{guard, private, process, real, upgrade};
 
 /// Changes the table for the program, except in a `vfork` child, where the table is the parent's.
 pub fn update_table(work: impl FnOnce()) {
-    if !process::is_silent() {
-        change_table(work);
+    if process::is_silent() {
+        return;
     }
-}
-
-fn change_table(work: impl FnOnce()) {
     let _ = guard::enter(|| {
         if !process::in_vfork_child() {
             work();
@@ -29,20 +26,15 @@ fn change_table(work: impl FnOnce()) {
 
 /// Records a descriptor that the kernel has just given to the program.
 pub fn track(fd: c_int, entry: impl FnOnce() -> Option<Entry>) {
-    if process::is_silent() {
-        return forget(fd);
-    }
-    change_table(|| match entry() {
+    update_table(|| match entry() {
         Some(entry) => table::insert(fd, entry),
         None => table::remove(fd),
     });
 }
 
-/// Once the library has fallen silent, an entry is left only while another thread empties the table.
-/// It must not be taken for the next descriptor with its number.
 pub fn forget(fd: c_int) {
     if table::is_tracked(fd) {
-        change_table(|| table::remove(fd));
+        update_table(|| table::remove(fd));
     }
 }
 

@@ -11,7 +11,7 @@ use libc::{epoll_event, sigset_t, timespec};
 
 use super::opening::with_room;
 use super::poll::{duration, milliseconds};
-use super::{attempt, descriptors, on_socket};
+use super::{attempt, descriptors, fail, on_socket};
 use crate::epoll::{Epoll, remove_marker};
 use crate::table::{self, Entry, Kind};
 use crate::wait::{Deadline, cancel};
@@ -109,16 +109,17 @@ unsafe fn wait(
     if events.is_null() || room <= 0 || guard::is_inside() {
         return real();
     }
+    // Where the library cannot wait itself, the program has to call again.
+    let last_resort = || without_marker(events, real()).unwrap_or_else(|| fail(libc::EINTR));
+    if process::is_silent() {
+        return last_resort();
+    }
     let mut deadline = Deadline::after(timeout);
-    if table::kind(set) != Kind::Epoll {
-        // Reading the clock may be a system call.
-        if process::is_silent() {
-            return real();
-        }
+    let is_known = table::kind(set) == Kind::Epoll;
+    if !is_known {
         deadline.left();
-        let reported = real();
         // A set that this process has not made may hold the shadow of the one that has.
-        match without_marker(events, reported) {
+        match without_marker(events, real()) {
             Some(count) => return count,
             None => descriptors::update_table(|| adopt(set)),
         }
@@ -133,6 +134,9 @@ unsafe fn wait(
             Ok(table::with_epoll(set, wait)? as c_int)
         })
     };
+    if !is_known {
+        return ours(false).unwrap_or_else(last_resort);
+    }
     if let Some(count) = ours(true) {
         return count;
     }
@@ -142,7 +146,7 @@ unsafe fn wait(
     end_wait_in_kernel();
     SET_IN_KERNEL.set(interrupted);
     // Another thread may have given the library a part in the set.
-    without_marker(events, reported).or_else(|| ours(false)).unwrap_or_else(real)
+    without_marker(events, reported).or_else(|| ours(false)).unwrap_or_else(last_resort)
 }
 
 /// The kernel's result as the program may see it. `None` if only shadows had events.

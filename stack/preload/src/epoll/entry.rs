@@ -16,7 +16,7 @@ use crate::guard::{Outcome, Stop};
 use crate::kernel::{self, borrow};
 use crate::shared::Shareable;
 use crate::socket::Socket;
-use crate::{process, table};
+use crate::table;
 
 const EDGE: u32 = libc::EPOLLET as u32;
 const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
@@ -94,9 +94,9 @@ impl Entry {
     /// Brings both kernel sets in line with where the socket's events now come from.
     pub fn route(&mut self, place: Place, is_new_request: bool) -> Outcome<()> {
         // The kernel would not tell whether a one-shot entry is spent, so it gets one only for good.
-        // That includes a change that races with a seccomp filter, after which the set is forgotten.
+        // That is so for every entry of a retired table, which is about to forget the set.
         let suits_kernel =
-            !self.is_one_shot() || process::is_silent() || place.shared.pin_if_shared(&self.socket);
+            !self.is_one_shot() || table::is_retired() || place.shared.pin_if_shared(&self.socket);
         let kernel_events = self.socket.kernel_events();
         let registration = &*self.registration;
         let request = registration.request();

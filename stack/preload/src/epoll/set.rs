@@ -23,7 +23,7 @@ use crate::wait::{BriefSleep, Deadline, kernel_is_due, note_kernel, prepare_brie
 /// Rounds after which an idle entry is armed. By then, polling it has cost a few wake-ups.
 const COOLING_ROUNDS: u64 = 1024;
 
-/// A process that is waiting too has mostly read its shadow by the time of so many looks.
+/// Another process that is waiting usually reads its shadow within this many looks.
 const MOST_FOREIGN_EVENTS: u8 = 64;
 
 /// What a round asks of the kernel.

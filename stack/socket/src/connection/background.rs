@@ -105,6 +105,7 @@ impl EventHandler for Connection {
             return inner.handle_event(cause);
         }
         // A group's report of early data would let this connector overtake an earlier one.
+        // The data waits in the queue pair for the first call.
         if cause != Cause::Reported {
             self.continue_handshake(inner, Driver::Background);
         }
