@@ -17,8 +17,12 @@ use crate::descriptors::place;
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 /// Each try walks a list of names in the kernel, so to try them all would take seconds. This many
-/// fail once in half a million times when 95% of the ports are in use.
+/// fail once in 400,000 times when 95% of the ports are in use.
 const TRIES: usize = 256;
+
+/// The first tries are for even ports. Linux gives an odd one to a TCP socket that is bound to port
+/// 0, and under the preload library that socket listens on the same number here.
+const EVEN_TRIES: usize = 4;
 
 /// Connectors to a named listener leave the other ephemeral ports to those who need one.
 const FOR_NAMED: RangeInclusive<u16> = 47000..=60999;
@@ -104,12 +108,24 @@ fn bind_any(
     // Forked processes share the state of the thread's generator, and would try the same ports.
     let process = rustix::process::getpid().as_raw_pid() as u64;
     let mut random = fastrand::Rng::with_seed(fastrand::u64(..) ^ process);
-    for _ in 0..tries {
-        let port = random.u16(ports.clone());
+    for attempt in 0..tries {
+        let port = random.u16(ports.clone()) & !u16::from(attempt < EVEN_TRIES);
         match net::bind(socket, &name_of(ip, port)?) {
             Err(Errno::ADDRINUSE) => {}
             outcome => return Ok(outcome.map(|()| Some(port))?),
         }
     }
     Ok(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connectors_leave_the_odd_ports_to_listeners_that_tcp_has_bound() {
+        let port = |_| bind(Ipv4Addr::LOCALHOST.into(), 0).unwrap().1;
+        let odd = (0..200).map(port).filter(|port| port % 2 == 1).count();
+        assert!(odd < 20, "{odd} of 200 ports are odd");
+    }
 }
